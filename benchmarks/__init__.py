@@ -1,0 +1,1 @@
+"""Benchmarks, and the problems that they share with the tests."""

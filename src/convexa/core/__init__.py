@@ -1,0 +1,1 @@
+"""What every solver shares: results, loops, derivatives, input checks and batching."""

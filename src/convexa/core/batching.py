@@ -1,0 +1,173 @@
+"""How solvers run under `vmap`.
+
+A vmapped loop makes every element wait for the slowest and copies all of its state through a
+select at each step. A CPU is several times faster taking the problems one by one, each in cache.
+An accelerator wants the whole batch at once. None of this has a reverse mode, so it belongs
+beneath a derivative rule.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from convexa.core.control import choose, repeat, vary_alike, when
+
+T = TypeVar("T")
+
+_CHUNK_BYTES = 2**21
+"""Matrices prepared together: enough to share among threads, few enough to stay in cache."""
+
+_TINY_BYTES = 2**12
+"""Below this, preparing a problem's matrices costs less than storing the result."""
+
+
+def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
+    """Choose between two ways to compute the same thing, when the program is compiled."""
+    return lax.platform_dependent(cpu=cpu, default=accelerator)
+
+
+def one_by_one(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, whose `vmap` is a loop over the batch on a CPU."""
+    return _with_layout(function, lambda size, batched, *args: _map(function, size, batched, args))
+
+
+def prepared_in_chunks(
+    prepare: Callable[[Any], Any], finish: Callable[[Any, Any, Any], T]
+) -> Callable[[Any, Any], T]:
+    """`(matrices, rest) -> finish(prepare(matrices), matrices, rest)`, laid out for `vmap`.
+
+    `prepare` is straight-line linear algebra: it runs once if the batch shares the matrices, and
+    else on a chunk at a time, which uses every core. `finish` iterates, one problem at a time.
+    """
+    prepare, finish = jax.jit(prepare), jax.jit(finish)
+
+    def whole(matrices: Any, rest: Any) -> T:
+        return finish(prepare(matrices), matrices, rest)
+
+    def layout(size: int, batched: Any, matrices: Any, rest: Any) -> T:
+        if not any(jax.tree.leaves(batched[0])):
+            shared = prepare(matrices)
+            return _map(lambda *args: finish(shared, *args), size, batched, (matrices, rest))
+        one = jax.eval_shape(lambda: _element(matrices, batched[0], 0))
+        nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
+        if nbytes <= _TINY_BYTES:
+            return _map(whole, size, batched, (matrices, rest))
+        chunks = math.ceil(size / max(1, _CHUNK_BYTES // nbytes))
+        length = math.ceil(size / chunks)
+
+        def solve_chunk(chunk: jax.Array, results: T) -> T:
+            start = jnp.minimum(chunk * length, size - length)  # The last chunk overlaps.
+            some = _on_batched(
+                lambda leaf: lax.dynamic_slice_in_dim(leaf, start, length), matrices, batched[0]
+            )
+            prepared = jax.vmap(prepare, [_axes(batched[0])])(some)
+
+            def solve_one(i: jax.Array, results: T) -> T:
+                ready = jax.tree.map(lambda leaf: take(leaf, i), prepared)
+                result = finish(ready, *_element((matrices, rest), batched, start + i))
+                return _store(results, result, start + i)
+
+            return repeat(length, solve_one, results)
+
+        return repeat(chunks, solve_chunk, _blank(whole, size, batched, (matrices, rest)))
+
+    return _with_layout(whole, layout)
+
+
+def where_needed(needed: jax.Array, function: Callable[[Any], T], args: Any, default: T) -> T:
+    """`function(args)` if needed, else `default`. Unlike `lax.cond`, it stays lazy under `vmap`.
+
+    An accelerator runs `function` on the whole batch if any element needs it, so it must end on
+    every input. It must not close over traced values.
+    """
+
+    @custom_vmap
+    def call(needed: jax.Array, args: Any, default: T) -> T:
+        return when(needed, lambda: function(args), default)
+
+    @call.def_vmap
+    def rule(size: int, batched: Any, needed: jax.Array, args: Any, default: T) -> tuple[T, Any]:
+        default = jax.vmap(lambda tree: tree, [_axes(batched[2])], axis_size=size)(default)
+        at_once = jax.vmap(function, [_axes(batched[1])], axis_size=size)
+
+        def those_in_need(operands: tuple[jax.Array, Any, T]) -> T:
+            needed, args, default = operands
+            order = jnp.nonzero(needed, size=size)[0].astype(jnp.int32)
+
+            def redo(k: jax.Array, results: T) -> T:
+                return _store(results, function(_element(args, batched[1], order[k])), order[k])
+
+            return by_platform(
+                lambda: repeat(jnp.sum(needed), redo, default),
+                lambda: jax.vmap(choose)(needed, at_once(args), default),
+            )
+
+        if batched[0]:
+            result = where_needed(jnp.any(needed), those_in_need, (needed, args, default), default)
+        else:
+            result = where_needed(needed, at_once, args, default)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return call(needed, args, default)
+
+
+def take(array: jax.Array, index: Any) -> jax.Array:
+    """`array[index]` for an index in range, without the arithmetic that wraps a negative one."""
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def put(array: jax.Array, index: Any, entry: jax.Array) -> jax.Array:
+    """`array.at[index].set(entry)` for an index in range, in place and with no scatter."""
+    return lax.dynamic_update_index_in_dim(array, entry, index, 0, allow_negative_indices=False)
+
+
+def _with_layout(function: Callable[..., T], cpu_layout: Callable[..., T]) -> Callable[..., T]:
+    call = custom_vmap(function)
+
+    @call.def_vmap
+    def rule(size: int, batched: Any, *args: Any) -> tuple[T, Any]:
+        batched = tuple(batched)
+        at_once = jax.vmap(function, _axes(batched), axis_size=size)
+
+        def batch(*args: Any) -> T:
+            return by_platform(lambda: cpu_layout(size, batched, *args), lambda: at_once(*args))
+
+        # An outer vmap must loop too, or it would vectorise the loops that were just laid out.
+        result = one_by_one(batch)(*args) if size else at_once(*args)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return call
+
+
+def _map(function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:
+    def solve_one(i: jax.Array, results: T) -> T:
+        return _store(results, function(*_element(args, batched, i)), i)
+
+    return repeat(size, solve_one, _blank(function, size, batched, args))
+
+
+def _blank(function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:
+    one = jax.eval_shape(lambda: function(*_element(args, batched, 0)))
+    blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), one)
+    return vary_alike(blank, args)
+
+
+def _axes(batched: Any) -> Any:
+    return jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
+
+
+def _on_batched(function: Callable[[jax.Array], jax.Array], tree: T, batched: Any) -> T:
+    return jax.tree.map(lambda leaf, flag: function(leaf) if flag else leaf, tree, batched)
+
+
+def _element(tree: T, batched: Any, index: Any) -> T:
+    return _on_batched(lambda leaf: take(leaf, index), tree, batched)
+
+
+def _store(results: T, result: T, index: jax.Array) -> T:
+    return jax.tree.map(lambda stack, leaf: put(stack, index, leaf), results, result)

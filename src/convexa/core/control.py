@@ -1,0 +1,54 @@
+"""Loops and branches that also work inside `shard_map`.
+
+`shard_map` types each array by the mesh axes that it varies over, and rejects a loop whose carry
+starts from a constant and then depends on the data. These wrappers give all leaves one type.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+T = TypeVar("T")
+
+
+def _varying(leaf: ArrayLike) -> frozenset[str]:
+    return jax.typeof(leaf).manual_axis_type.varying
+
+
+def vary_alike(tree: T, *others: Any) -> T:
+    """Mark each leaf as varying over every mesh axis that any leaf, here or in `others`, does."""
+    axes = frozenset().union(*map(_varying, jax.tree.leaves((tree, others))))
+
+    def widen(leaf: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - _varying(leaf)))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(widen, tree)
+
+
+def while_loop(running: Callable[[T], jax.Array], step: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop`. At least one leaf of `state` must come from the data."""
+    state = vary_alike(state)
+    return lax.while_loop(running, lambda old: vary_alike(step(old), old), state)
+
+
+def repeat(times: ArrayLike, step: Callable[[jax.Array, T], T], state: T) -> T:
+    """`lax.fori_loop` from zero. At least one leaf of `state` must come from the data."""
+    state = vary_alike(state, times)
+    times = jnp.asarray(times, jnp.int32)
+    return lax.fori_loop(jnp.int32(0), times, lambda i, old: vary_alike(step(i, old), old), state)
+
+
+def when(condition: jax.Array, compute: Callable[[], T], default: T) -> T:
+    """`compute()` if the condition holds, else `default`."""
+    default = vary_alike(default, condition)
+    return lax.cond(condition, lambda: vary_alike(compute(), default), lambda: default)
+
+
+def choose(condition: jax.Array, if_true: T, if_false: T) -> T:
+    """`jnp.where` on a scalar condition, leaf by leaf."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

@@ -1,0 +1,135 @@
+"""Dense products and factorisations, at full precision on every device."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import lax
+
+from convexa.core.batching import by_platform, one_by_one, put, take
+from convexa.core.control import repeat
+
+T = TypeVar("T")
+
+_SMALL_ORDER = 16
+"""Up to this order a loop in XLA factors a matrix in less time than a call to LAPACK."""
+
+ROW_GROUP = 4
+"""Rows that `combine_rows` adds per trip. A matrix's row count must be a multiple of it."""
+
+
+def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b`. GPUs and TPUs round the operands unless asked not to."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def largest(array: jax.Array, axis: int | None = None) -> jax.Array:
+    """The largest magnitude, which is zero for an empty array."""
+    return jnp.max(jnp.abs(array), axis=axis, initial=0)
+
+
+def reciprocal(array: jax.Array, at_zero: jax.Array | float = 1.0) -> jax.Array:
+    """`1 / array` for sizes, some of which may be zero."""
+    return jnp.where(array > 0, 1 / array, at_zero)
+
+
+def epsilon(array: jax.Array) -> float:
+    """The spacing of the array's floating type at one."""
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def _lapack(function: Callable[..., T]) -> Callable[..., T]:
+    """Before jax 0.11.2, batched LAPACK calls deadlock once they fill the CPU's thread pool."""
+    return one_by_one(function) if jax.__version_info__ < (0, 11, 2) else function
+
+
+def inverse_cholesky(matrix: jax.Array) -> jax.Array:
+    """The lower triangle R with R·matrix·Rᵀ = I. Not finite unless the matrix is definite."""
+    if len(matrix) > _SMALL_ORDER:
+        return _invert_factor(matrix)
+    order = len(matrix)
+    index = jnp.arange(order, dtype=jnp.int32)
+
+    def eliminate(k: jax.Array, work: jax.Array) -> jax.Array:
+        # Left of the diagonal `work` builds R, and from the diagonal on it holds what remains.
+        row = take(work, k)
+        scale = lax.rsqrt(take(row, k))
+        pivot_row = jnp.where(index == k, 1, row) * scale
+        rest = jnp.where((index == k)[None, :], 0, work) - jnp.outer(row * scale, pivot_row)
+        return put(jnp.where((index > k)[:, None], rest, work), k, pivot_row)
+
+    return jnp.tril(repeat(order, eliminate, matrix)) if order else matrix
+
+
+@_lapack
+def _invert_factor(matrix: jax.Array) -> jax.Array:
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+
+
+@_lapack
+def is_positive_definite(matrix: jax.Array) -> jax.Array:
+    """Whether a symmetric matrix has a Cholesky factor."""
+    return jnp.all(jnp.diagonal(lax.linalg.cholesky(matrix, symmetrize_input=False)) > 0)
+
+
+@_lapack
+def lu_factor(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The packed LU factors and the row order."""
+    packed, _, order = lax.linalg.lu(matrix)
+    return packed, order
+
+
+@_lapack
+def lu_solve(factors: tuple[jax.Array, jax.Array], rhs: jax.Array) -> jax.Array:
+    """Solve with the result of `lu_factor`."""
+    packed, order = factors
+    half = jax.scipy.linalg.solve_triangular(packed, rhs[order], lower=True, unit_diagonal=True)
+    return jax.scipy.linalg.solve_triangular(packed, half)
+
+
+@_lapack
+def svd(matrix: jax.Array) -> Any:
+    """The thin SVD. Entries that are not finite count as zero: LAPACK never returns on them."""
+    return tuple(jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0), full_matrices=False))
+
+
+def combine_rows(
+    start: jax.Array, weights: jax.Array, matrix: jax.Array, column: jax.Array, count: jax.Array
+) -> jax.Array:
+    """`start − Σ weights[k]·matrix[k, column]·matrix[k]`, where weights past `count` are zero.
+
+    A CPU reads only the rows in use, a few at a time, which beats a matrix-vector product.
+    """
+
+    def add_group(group: jax.Array, total: jax.Array) -> jax.Array:
+        for offset in range(ROW_GROUP):
+            k = group * ROW_GROUP + offset
+            row = take(matrix, k)
+            total -= take(weights, k) * take(row, column) * row
+        return total
+
+    return by_platform(
+        lambda: repeat(lax.div(count + (ROW_GROUP - 1), jnp.int32(ROW_GROUP)), add_group, start),
+        lambda: start - dot(weights * take(matrix.T, column), matrix),
+    )
+
+
+def best_candidate(
+    score: jax.Array, eligible: jax.Array, urgent: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Find the urgent entry, or failing that the eligible one, with about the highest score ≥ 0.
+
+    Returns its index, whether there is one, and whether it is urgent. Flag, score and index share
+    one integer, because one integer maximum is several times faster than an `argmax` on a CPU.
+    """
+    index = jnp.arange(len(score), dtype=jnp.int32)
+    index_mask = (1 << (len(score) - 1).bit_length()) - 1
+    urgent_bit = 1 << 30
+    bits = lax.bitcast_convert_type(jnp.abs(score).astype(jnp.float32), jnp.int32) >> 1
+    key = (bits & ~index_mask) | index
+    best = jnp.max(jnp.where(urgent, key | urgent_bit, jnp.where(eligible, key, -1)))
+    return jnp.maximum(best, 0) & index_mask, best >= 0, best >= urgent_bit

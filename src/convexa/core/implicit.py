@@ -1,0 +1,109 @@
+"""The one derivative rule: the implicit function theorem on a solver's optimality condition."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+Root = TypeVar("Root")
+
+
+def implicit_root(
+    condition: Callable[[Root, Any, Any], Root],
+    inverse: Callable[[Root, Any, Any], Callable[[Root], Root]],
+    root: Root,
+    data: Any,
+    context: Any,
+    found: jax.Array,
+) -> Root:
+    """Give `root`, found without derivatives, those of the solution of `condition = 0` in `data`.
+
+    Args:
+        condition: `(root, data, context) -> residual`, with a symmetric Jacobian in the root.
+        inverse: `(root, data, context) -> solve`, where `solve` applies that Jacobian's inverse.
+            It is never differentiated.
+        root: The solution. Finite, even where none was found.
+        data: What the root depends on. Finite, even where no root was found.
+        context: Whatever else the two functions need; it has no derivative.
+        found: Where false, every derivative is exactly zero.
+    """
+
+    def keep(tree: Root, found: jax.Array) -> Root:
+        return jax.tree.map(lambda leaf: jnp.where(found, leaf, 0), tree)
+
+    @jax.custom_jvp
+    def identity(root: Root, data: Any, context: Any, found: jax.Array) -> Root:
+        return root
+
+    def rule(primals: Any, tangents: Any) -> tuple[Root, Root]:
+        _, data, context, found = primals
+        root = attach(*primals)
+        push = _jvp(lambda data: condition(root, data, context), data, tangents[1])
+        solve = inverse(*lax.stop_gradient((root, data, context)))
+        shift = lax.custom_linear_solve(
+            lambda v: jax.jvp(lambda root: condition(root, data, context), (root,), (v,))[1],
+            keep(push, found),
+            lambda _, rhs: solve(rhs),
+            symmetric=True,
+        )
+        return root, jax.tree.map(jnp.negative, keep(shift, found))
+
+    identity.defjvp(rule, symbolic_zeros=True)
+    attach = _shield(identity)
+    return attach(lax.stop_gradient(root), data, lax.stop_gradient(context), found)
+
+
+def optimal_value(
+    lagrangian: Callable[[Root, Any, Any], jax.Array],
+    value: jax.Array,
+    root: Root,
+    data: Any,
+    context: Any,
+) -> jax.Array:
+    """Give `value` its derivative by the envelope theorem, which needs no linear solve.
+
+    `root` must come from `implicit_root`: higher derivatives pass through it.
+    """
+
+    @jax.custom_jvp
+    def identity(value: jax.Array, root: Root, data: Any, context: Any) -> jax.Array:
+        return value
+
+    def rule(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        _, root, data, context = primals
+        slope = _jvp(lambda data: lagrangian(root, data, context), data, tangents[2])
+        return attach(*primals), slope
+
+    identity.defjvp(rule, symbolic_zeros=True)
+    attach = _shield(identity)
+    return attach(lax.stop_gradient(value), root, data, lax.stop_gradient(context))
+
+
+@jax.custom_jvp
+def finite_part(array: jax.Array) -> jax.Array:
+    """Zero for NaN and infinity. Tangents pass as they are, which saves reading the array again."""
+    return jnp.where(jnp.isfinite(array), array, 0)
+
+
+finite_part.defjvp(lambda primals, tangents: (finite_part(*primals), tangents[0]))
+
+
+def _shield(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep `scan` from inlining a rule, which on jax 0.10 makes second derivatives wrong."""
+    return jax.checkpoint(function, policy=jax.checkpoint_policies.everything_saveable)
+
+
+def _jvp(function: Callable[[Any], Root], data: Any, tangent: Any) -> Root:
+    """A directional derivative that spends nothing on the leaves that do not move."""
+    leaves, tree = jax.tree.flatten(data)
+    moves = {i: t for i, t in enumerate(jax.tree.leaves(tangent)) if type(t) is not SymbolicZero}
+
+    def of_moving(moving: dict[int, jax.Array]) -> Root:
+        return function(
+            jax.tree.unflatten(tree, [moving.get(i, old) for i, old in enumerate(leaves)])
+        )
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moves},), (moves,))[1]

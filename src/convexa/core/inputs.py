@@ -1,0 +1,145 @@
+"""Turn what users pass into arrays of one floating type, or say what is wrong with it."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax.experimental import sparse
+from jax.typing import DTypeLike
+
+Array: TypeAlias = Any
+"""A JAX or NumPy array, a number, a nested list, or a SciPy or JAX sparse matrix."""
+
+DENSE_LIMIT = 10**8
+"""The most entries that a matrix built by a dense method may have."""
+
+NO_BUDGET = np.iinfo(np.int32).max
+
+
+def refuse_past_dense_limit(what: str, shape: tuple[int, ...]) -> None:
+    """Raise before allocating a dense matrix that is too large."""
+    if math.prod(shape) > DENSE_LIMIT:
+        raise ValueError(
+            f"{what} needs a dense matrix of shape {shape}, past the limit of"
+            f" {DENSE_LIMIT:.0e} entries; solve a smaller problem"
+        )
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A real array or a Python number, from those, nested lists or a sparse matrix."""
+    if scipy.sparse.issparse(value) or isinstance(value, sparse.JAXSparse):
+        refuse_past_dense_limit(name, value.shape)
+        value = value.todense()
+    if type(value) in (bool, int, float):
+        return float(value)
+    if not isinstance(value, jax.Array):
+        value = _from_host(name, value)
+    if jnp.issubdtype(jnp.result_type(value), jnp.complexfloating):
+        raise TypeError(f"{name} must be real, but it is complex")
+    return value
+
+
+def _from_host(name: str, value: Any) -> Any:
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; fill them first")
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    try:
+        array = jnp.asarray(value) if traced else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from error
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise TypeError(f"{name} must hold numbers only, but its dtype is {array.dtype}")
+    return array
+
+
+def promote(given: dict[str, Any], required: tuple[str, ...]) -> tuple[dict[str, Any], np.dtype]:
+    """Cast the arguments that are not `None` to the type to compute in, and name the result's.
+
+    A list of Python numbers takes the type of the arrays beside it, as one Python number does.
+    Half precision is too coarse to factor a matrix, so it is computed in float32.
+    """
+    given = {name: value for name, value in given.items() if value is not None or name in required}
+    arrays = {name: as_array(name, value) for name, value in given.items()}
+    typed = [arrays[name] for name, value in given.items() if not _is_plain(value)]
+    with jax.numpy_dtype_promotion("standard"):
+        result = jnp.result_type(float, *typed)
+    working = np.float64 if result.itemsize == 8 else np.float32
+    return {name: cast(array, working) for name, array in arrays.items()}, result
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (bool, int, float)
+
+
+def cast(array: Any, dtype: DTypeLike) -> Any:
+    """Convert on the host where possible, so that large integers survive and nothing compiles."""
+    if isinstance(array, jax.Array):
+        return array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
+    with np.errstate(over="ignore"):
+        return np.asarray(array, dtype)
+
+
+def require_shape(name: str, array: Any, shape: tuple[int, ...], why: str) -> None:
+    """Raise unless the array has exactly this shape."""
+    if np.shape(array) != shape:
+        hint = "; use jax.vmap for a batch" if np.ndim(array) > len(shape) else ""
+        raise ValueError(
+            f"{name} must have shape {shape}, {why}, but has shape {np.shape(array)}{hint}"
+        )
+
+
+def vector_length(name: str, array: Any) -> int:
+    """The length of what must be a vector."""
+    if np.ndim(array) != 1:
+        hint = "; flatten a column, or use jax.vmap for a batch" if np.ndim(array) else ""
+        raise ValueError(f"{name} must be a vector, but has shape {np.shape(array)}{hint}")
+    return len(array)
+
+
+def on_automatic_axes(function: Callable[..., Any], *args: Any, **static: Any) -> Any:
+    return function(*args, **static)
+
+
+def default_tol(dtype: DTypeLike) -> float:
+    """The relative optimality error that counts as solved."""
+    return 1e-8 if np.dtype(dtype).itemsize == 8 else 1e-5
+
+
+def scalar_option(name: str, value: Any, *, may_be_zero: bool) -> Any:
+    """A traced option. Its sign is checked here if it is known, else by the solver."""
+    value = as_array(name, value)
+    require_shape(name, value, (), "a single number")
+    if not isinstance(value, jax.Array) and not (value >= 0 if may_be_zero else value > 0):
+        wanted = "zero or more" if may_be_zero else "positive"
+        raise ValueError(f"{name} must be {wanted}, but is {value}")
+    return value
+
+
+def tolerance(tol: Any, dtype: DTypeLike) -> Any:
+    """The `tol` option as a scalar of the working type."""
+    tol = default_tol(dtype) if tol is None else scalar_option("tol", tol, may_be_zero=False)
+    return cast(tol, dtype)
+
+
+def budget(max_iter: Any) -> Any:
+    """The `max_iter` option as an integer scalar."""
+    if max_iter is None:
+        return np.int32(NO_BUDGET)
+    max_iter = scalar_option("max_iter", max_iter, may_be_zero=True)
+    return cast(max_iter if isinstance(max_iter, jax.Array) else min(max_iter, NO_BUDGET), np.int32)
+
+
+def history_length(history: Any) -> int:
+    """The `history` option. It sets array sizes, so it cannot be traced."""
+    if isinstance(history, bool) or not isinstance(history, numbers.Integral):
+        raise TypeError(f"history must be a Python int, the number of steps to keep: {history!r}")
+    if history < 0:
+        raise ValueError(f"history must be zero or more, but is {history}")
+    return int(history)

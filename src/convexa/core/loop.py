@@ -1,0 +1,96 @@
+"""The loop driver. A method supplies a step; the driver counts, records and stops."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from convexa.core.control import while_loop
+from convexa.core.progress import Meter
+from convexa.core.solution import History
+from convexa.core.status import RUNNING, Status, first_status
+
+
+class HasStatus(Protocol):
+    """A method's state. Its status is `RUNNING` until the method has a verdict."""
+
+    @property
+    def status(self) -> jax.Array: ...
+
+
+State = TypeVar("State", bound=HasStatus)
+
+
+class Snapshot(NamedTuple):
+    """What history and progress show of an iterate."""
+
+    value: jax.Array
+    residual: jax.Array
+    x: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Log:
+    """The work done on one problem. It passes from loop to loop when several methods share it."""
+
+    iterations: jax.Array
+    history: History | None
+    meter: Meter | None = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def start(cls, x: Any, history: int, iterates: bool, meter: Meter | None) -> Self:
+        """An empty log with room for `history` iterates like `x`."""
+
+        def blank(leaf: jax.Array) -> jax.Array:
+            return jnp.full((history, *leaf.shape), jnp.nan, leaf.dtype)
+
+        scalars = blank(jnp.zeros((), jnp.result_type(*jax.tree.leaves(x))))
+        record = History(scalars, scalars, jax.tree.map(blank, x) if iterates else None)
+        return cls(jnp.int32(0), record if history else None, meter)
+
+    def after_step(self, observe: Callable[[], Snapshot]) -> Self:
+        """Count a step. `observe` runs only if someone is watching."""
+        history = self.history
+        if history is not None or self.meter is not None:
+            value, residual, x = observe()
+            if self.meter is not None:
+                self.meter.tick(residual)
+            if history is not None:
+                entry = History(value, residual, None if history.x is None else x)
+                history = jax.tree.map(
+                    lambda past, new: past.at[self.iterations].set(new, mode="drop"), history, entry
+                )
+        return dataclasses.replace(self, iterations=self.iterations + 1, history=history)
+
+
+def iterate(
+    step: Callable[[State], State],
+    state: State,
+    observe: Callable[[State], Snapshot],
+    log: Log,
+    limit: ArrayLike,
+) -> tuple[State, Log]:
+    """Step until the state has a verdict or the log counts `limit` iterations."""
+
+    def running(carry: tuple[State, Log]) -> jax.Array:
+        state, log = carry
+        return (state.status == RUNNING) & (log.iterations < limit)
+
+    def advance(carry: tuple[State, Log]) -> tuple[State, Log]:
+        state = step(carry[0])
+        return state, carry[1].after_step(lambda: observe(state))
+
+    return while_loop(running, advance, (state, log))
+
+
+def final_status(status: jax.Array, log: Log, max_iter: jax.Array) -> jax.Array:
+    """Name the end of a run without a verdict: only the caller's own budget gives `MAX_ITER`."""
+    return first_status(
+        (status != RUNNING, status),
+        (log.iterations >= max_iter, Status.MAX_ITER),
+        otherwise=Status.NOT_CONVERGED,
+    )

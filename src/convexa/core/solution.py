@@ -1,0 +1,126 @@
+"""The result that every solver returns."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from convexa.core.status import ADVICE, Status, has_answer
+
+_INDICES_SHOWN = 5
+
+
+class SolverError(RuntimeError):
+    """Raised by `Solution.check` when a problem was not solved."""
+
+
+class History(NamedTuple):
+    """One entry per iteration, NaN past the last. `x` is `None` unless `iterates=True`."""
+
+    value: jax.Array
+    residual: jax.Array
+    x: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Solution:
+    """The answer to one problem, or to a batch under `vmap`.
+
+    Attributes:
+        x: The solution. NaN on failure.
+        value: The objective at `x`. NaN on failure.
+        dual: The multipliers, named after the constraints. NaN on failure.
+        status: A `Status` code.
+        iterations: The steps taken.
+        residual: The relative optimality error that was compared with `tol`.
+        last: The last finite iterate, whatever the status. It has no derivative.
+        certificate: For programs, the proof of `INFEASIBLE` or `UNBOUNDED`.
+        history: With `history=N`, the first N values and residuals.
+    """
+
+    x: Any
+    value: jax.Array
+    dual: Any
+    status: jax.Array
+    iterations: jax.Array
+    residual: jax.Array
+    last: Any
+    certificate: Any = None
+    history: History | None = None
+
+    @property
+    def ok(self) -> jax.Array:
+        """True for `SOLVED` and `COMPLETED`."""
+        return self.status <= Status.COMPLETED
+
+    def x_or(self, fallback: Any) -> Any:
+        """`x` where there is one, else `fallback`. Safe under `grad`."""
+        if isinstance(self.x, jax.Array | np.ndarray):
+            return self._or(self.x, fallback)
+        return jax.tree.map(self._or, self.x, jax.tree.broadcast(fallback, self.x))
+
+    def value_or(self, fallback: ArrayLike) -> jax.Array:
+        """`value` where there is one, else `fallback`. Safe under `grad`."""
+        return self._or(self.value, fallback)
+
+    def _or(self, answer: Any, fallback: ArrayLike) -> jax.Array:
+        own_axes = range(self.status.ndim, answer.ndim)
+        found = jnp.expand_dims(has_answer(self.status), own_axes)
+        fallback = jnp.broadcast_to(jnp.asarray(fallback, answer.dtype), answer.shape)
+        return jnp.where(found, answer, fallback)
+
+    def check(self) -> Self:
+        """Return this solution, or raise `SolverError` saying which problems failed and why."""
+        if isinstance(self.status, jax.core.Tracer):
+            raise TypeError(
+                "check() needs concrete values: call it outside jit and vmap,"
+                " and use .ok or .x_or(...) inside"
+            )
+        codes = np.asarray(self.status)
+        failures = [
+            f"{status.name}{_locate(codes == status)}: {advice}."
+            for status, advice in ADVICE.items()
+            if (codes == status).any()
+        ]
+        if failures:
+            raise SolverError("\n".join(failures))
+        return self
+
+    def __repr__(self) -> str:
+        fields = {name: getattr(self, name) for name in ("x", "value", "iterations", "residual")}
+        shown = ", ".join(f"{name}={_brief(field)}" for name, field in fields.items())
+        return f"Solution(status={_tally(self.status)}, {shown})"
+
+
+def _is_concrete(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
+
+
+def _locate(failed: np.ndarray) -> str:
+    if failed.ndim == 0:
+        return ""
+    indices = np.argwhere(failed)
+    shown = ", ".join(str(index.tolist()) for index in indices[:_INDICES_SHOWN])
+    more = ", ..." if len(indices) > _INDICES_SHOWN else ""
+    return f" in {len(indices)} of {failed.size} problems, at {shown}{more}"
+
+
+def _tally(status: Any) -> str:
+    if not _is_concrete(status):
+        return repr(status)
+    if status.ndim == 0:
+        return Status(int(status)).name
+    counted = zip(*np.unique(np.asarray(status), return_counts=True), strict=True)
+    return "{" + ", ".join(f"{Status(code).name}: {count}" for code, count in counted) + "}"
+
+
+def _brief(field: Any) -> str:
+    if not _is_concrete(field):
+        return repr(field)
+    if field.ndim > 1 or field.size > 8:
+        return f"{field.dtype}{list(field.shape)}"
+    return np.array2string(np.asarray(field), precision=6, separator=", ", max_line_width=200)

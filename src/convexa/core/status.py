@@ -1,0 +1,58 @@
+"""How a solve ended."""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+class Status(enum.IntEnum):
+    """The code in `Solution.status`, one per problem."""
+
+    SOLVED = 0
+    COMPLETED = 1
+    MAX_ITER = 2
+    NOT_CONVERGED = 3
+    DIVERGED = 4
+    INFEASIBLE = 5
+    UNBOUNDED = 6
+    NOT_CONVEX = 7
+    INVALID_INPUT = 8
+
+
+RUNNING = -1
+"""The code of a problem that has no verdict yet. It never reaches the caller."""
+
+ADVICE = {
+    Status.MAX_ITER: "the budget ran out; raise max_iter or leave it unset",
+    Status.NOT_CONVERGED: (
+        "the optimality conditions could not be met to tol; try float64 or a larger tol"
+    ),
+    Status.DIVERGED: "the iterates grew without bound; shorten the step",
+    Status.INFEASIBLE: (
+        "no point meets the constraints; `certificate` weights the rows that conflict,"
+        " and soft= turns inequalities into penalties"
+    ),
+    Status.UNBOUNDED: (
+        "the objective falls for ever along `certificate.ray`; add a bound or some curvature"
+    ),
+    Status.NOT_CONVEX: "the matrix has a negative eigenvalue; check its sign, or shift it",
+    Status.INVALID_INPUT: (
+        "the data hold a NaN, an infinity that means nothing, or a negative option;"
+        " check what computes them"
+    ),
+}
+
+
+def first_status(*cases: tuple[ArrayLike, ArrayLike], otherwise: ArrayLike = RUNNING) -> jax.Array:
+    """The status of the first (condition, status) pair whose condition holds."""
+    status = jnp.asarray(otherwise, jnp.int32)
+    for condition, code in reversed(cases):
+        status = jnp.where(condition, jnp.asarray(code, jnp.int32), status)
+    return status
+
+
+def has_answer(status: jax.Array) -> jax.Array:
+    """Whether a solve with this status returns numbers, not NaN."""
+    return status <= Status.MAX_ITER

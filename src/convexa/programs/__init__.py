@@ -1,0 +1,1 @@
+"""Convex programs: front ends, one standard form, the engines and one derivative."""

@@ -1,0 +1,101 @@
+"""The point of the central path where slack × multiplier = mu in every inequality."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from convexa.core.control import choose
+from convexa.core.dense import largest
+from convexa.core.loop import Log, Snapshot, iterate
+from convexa.core.status import RUNNING, Status, first_status
+from convexa.programs import embedding
+from convexa.programs.elastic import conic_model
+from convexa.programs.embedding import Iterate
+from convexa.programs.optimality import Units, dual_error, good_enough, primal_error, term_sizes
+from convexa.programs.problem import Outcome, Point, Problem
+from convexa.programs.scaling import equilibrate
+
+_STEPS = 100
+
+
+class _Centring(NamedTuple):
+    iterate: Iterate
+    residual: jax.Array
+    status: jax.Array
+
+
+def barrier_slack(problem: Problem, y: jax.Array, mu: jax.Array) -> jax.Array:
+    """b − Cx on the central path, as a function of the multipliers."""
+    signed, soft = problem.live & ~problem.equality & (y > 0), problem.soft & (y < problem.upper)
+    room = jnp.where(soft, problem.upper, y + 1) - y
+    return jnp.where(signed, mu / jnp.where(signed, y, 1), 0) - jnp.where(soft, mu / room, 0)
+
+
+def solve(
+    original: Problem, elastic: bool, mu: jax.Array, tol: jax.Array, max_iter: jax.Array, log: Log
+) -> tuple[Outcome, Log]:
+    """Newton's method with μ held at `mu`. The status is `SOLVED` or `RUNNING`.
+
+    Where there is no such point, some x or y grows for ever while the residuals shrink beside it.
+    So the last step must be small too.
+    """
+    scaling = equilibrate(original, forget_units=jnp.bool(True))
+    problem, mu = scaling.apply(original), mu * scaling.cost
+    model = conic_model(problem, elastic)
+    m, n = len(problem.b), len(problem.q)
+    signed = model.cone.start(model.b)[0] > 0
+
+    def outcome_at(state: _Centring) -> Outcome:
+        x, y = state.iterate.x[:n], state.iterate.z[:m]
+        value = problem.value(x, problem.curvature(x), problem.C.times(x) - problem.b)
+        point = scaling.to_original(Point(x, y, problem.live))
+        return Outcome(point, value / scaling.cost, state.residual, state.status)
+
+    def observe(state: _Centring) -> Snapshot:
+        point, value, residual, _ = outcome_at(state)
+        return Snapshot(value, residual, point.x)
+
+    def measure(new: Iterate) -> jax.Array:
+        x, y, slack = new.x[:n], new.z[:m], new.s[:m]
+        row_terms, column_terms = term_sizes(problem, x, y)
+        Px = problem.curvature(x)
+        gradient = model.curvature(new.x) + model.weighted_by(new.z) + model.q
+        excess = jnp.where(problem.live, (model.times(new.x) + new.s - model.b)[:m], 0)
+        errors = [
+            primal_error(
+                problem, excess, row_terms + slack, x, largest(slack) + largest(problem.b), Units()
+            ),
+            dual_error(
+                problem._replace(q=jnp.abs(problem.q) + column_terms),
+                gradient[:n],
+                Px,
+                column_terms,
+                Units(),
+            ),
+            largest(gradient[n:] / jnp.where(model.q[n:] > 0, model.q[n:], 1)),
+            largest(jnp.where(signed, new.s * new.z / mu - 1, 0)),
+        ]
+        return jnp.max(jnp.stack(errors))
+
+    def step(state: _Centring) -> _Centring:
+        old = state.iterate
+        new, length = embedding.step(model, old, centre=mu)
+        residual = measure(new)
+        moved = largest(jnp.where(signed, new.z / old.z - 1, 0))
+        settled = (length == 1) & (moved < 0.1)
+        accurate = (residual <= good_enough(tol)) | (jnp.maximum(residual, state.residual) <= tol)
+        new_state = _Centring(new, residual, first_status((settled & accurate, Status.SOLVED)))
+        return choose(
+            jnp.isfinite(residual), new_state, state._replace(status=jnp.int32(Status.DIVERGED))
+        )
+
+    # A large mu needs a start that is as far from the boundary.
+    spread = jnp.sqrt(jnp.maximum(mu, 1))
+    first = embedding.start(model)
+    first = first._replace(s=first.s * spread, z=first.z * spread, kappa=jnp.zeros_like(mu))
+    status = first_status((~(mu > 0), Status.DIVERGED))
+    state = _Centring(first, jnp.full_like(tol, jnp.inf), status)
+    state, log = iterate(step, state, observe, log, jnp.minimum(max_iter, _STEPS))
+    status = jnp.where(state.status == Status.SOLVED, state.status, RUNNING)
+    return outcome_at(state._replace(status=status)), log

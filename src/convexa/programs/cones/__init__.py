@@ -1,0 +1,1 @@
+"""The cones that the interior-point engine works over, one to a file."""

@@ -1,0 +1,110 @@
+"""A program's optimality conditions, stated for the implicit rule."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from convexa.core.batching import one_by_one, where_needed
+from convexa.core.implicit import finite_part, implicit_root, optimal_value
+from convexa.core.status import has_answer
+from convexa.programs import sensitivity
+from convexa.programs.central_path import barrier_slack
+from convexa.programs.data import Data, standard_form, standard_matrices
+from convexa.programs.newton_system import Pair
+from convexa.programs.problem import Outcome, Problem
+
+
+class _RowStates(NamedTuple):
+    """Which piece of the piecewise solution map we are on. A `broken` soft row pays its price."""
+
+    tight: jax.Array
+    broken: jax.Array
+    found: jax.Array
+
+
+Inputs = tuple[Data, jax.Array | None]
+
+
+def differentiable(
+    data: Data, mu: jax.Array | None, outcome: Outcome
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The outcome's x, y and value as functions of the data. On failure they are constant."""
+    found = has_answer(outcome.status)
+    x, y, value = (jnp.where(found, part, 0) for part in (*outcome.point[:2], outcome.value))
+    tight = found & outcome.point.tight
+    states = _RowStates(tight, ~tight & (y > 0), found)
+    root = implicit_root(
+        _condition, _inverse, (x, jnp.where(tight, y, 0)), (data, mu), states, found
+    )
+    x, problem = root[0], _finite_problem(data)
+    if mu is None:
+        value = optimal_value(_lagrangian, value, root, (data, mu), states)
+    else:
+        value = problem.value(x, problem.curvature(x), problem.C.times(x) - problem.b)
+    return x, _multipliers(problem, root[1], states), value
+
+
+def _finite_problem(data: Data) -> Problem:
+    """A failed problem's zero derivative must not meet a NaN, which would spread to the batch."""
+    problem = standard_form(data)
+    P, q, C, b = jax.tree.map(finite_part, problem[:4])
+    return problem._replace(P=P, q=q, C=C, b=b)
+
+
+def _multipliers(problem: Problem, y: jax.Array, states: _RowStates) -> jax.Array:
+    return jnp.where(states.tight, y, jnp.where(states.broken, problem.upper, 0))
+
+
+def _lagrangian(root: Pair, inputs: Inputs, states: _RowStates) -> jax.Array:
+    problem, x = _finite_problem(inputs[0]), root[0]
+    paid = _multipliers(problem, root[1], states) * (problem.C.times(x) - problem.b)
+    return jnp.sum(x * (problem.curvature(x) / 2 + problem.q)) + jnp.sum(paid)
+
+
+def _condition(root: Pair, inputs: Inputs, states: _RowStates) -> Pair:
+    (data, mu), (x, y) = inputs, root
+    problem = _finite_problem(data)
+    gradient = (
+        problem.curvature(x) + problem.q + problem.C.weighted_by(_multipliers(problem, y, states))
+    )
+    excess = problem.C.times(x) - problem.b
+    if mu is not None:
+        excess += barrier_slack(problem, y, finite_part(mu))
+    return gradient, jnp.where(states.tight, excess, -y)
+
+
+def _inverse(root: Pair, inputs: Inputs, states: _RowStates) -> Callable[[Pair], Pair]:
+    """Try Cholesky factors first, and the pseudo-inverse only for the problems that need it."""
+    (data, mu), (tight, _, found) = inputs, states
+    signs = data.signs()
+
+    def factor(matrices: Any, tight: jax.Array) -> sensitivity.RangeSpace:
+        return sensitivity.factor_regular(*standard_matrices(matrices, signs), tight)
+
+    def regular(
+        factors: sensitivity.RangeSpace, matrices: Any, rhs: Pair
+    ) -> tuple[Pair, jax.Array]:
+        return sensitivity.solve_regular(factors, *standard_matrices(matrices, signs), *rhs)
+
+    def general(args: tuple[Inputs, jax.Array, jax.Array, Pair]) -> Pair:
+        (data, mu), y, tight, rhs = args
+        problem, softness = _finite_problem(data), jnp.zeros_like(y)
+        if mu is not None:
+            softness = jax.jvp(lambda y: -barrier_slack(problem, y, mu), (y,), (jnp.ones_like(y),))[
+                1
+            ]
+        softness = jnp.where(tight, softness, jnp.inf)
+        return sensitivity.solve_minimum_norm(problem, softness, *rhs, smooth=mu is not None)
+
+    factors = one_by_one(factor)(data.matrices(), tight) if mu is None else None
+
+    def solve(rhs: Pair) -> Pair:
+        quick, done = jax.tree.map(jnp.zeros_like, rhs), jnp.bool(False)
+        if factors is not None:
+            quick, done = one_by_one(regular)(factors, data.matrices(), rhs)
+        dx, dy = where_needed(found & ~done, general, (inputs, root[1], tight, rhs), quick)
+        return jnp.where(found, dx, 0), jnp.where(tight, dy, -rhs[1])
+
+    return solve

@@ -1,0 +1,83 @@
+"""Mehrotra's predictor-corrector step on the homogeneous embedding of a conic program.
+
+    Px + Cᵀz + qτ = 0,    Cx + s = bτ,    κ + qᵀx + bᵀz + xᵀPx/τ = 0,    s ∘ z = μ = τκ
+
+As μ → 0, either (x, z)/τ tends to a solution, or τ → 0 and x or z proves that there is none. The
+form that keeps P is Goulart and Chen's.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from convexa.core.control import repeat
+from convexa.core.dense import dot
+from convexa.programs.elastic import ConicModel
+
+_TO_BOUNDARY = 0.99
+
+
+class Iterate(NamedTuple):
+    """A point of the embedding, or a direction in it."""
+
+    x: jax.Array
+    s: jax.Array
+    z: jax.Array
+    tau: jax.Array
+    kappa: jax.Array
+
+
+def start(model: ConicModel) -> Iterate:
+    """A point on the central path at μ = 1."""
+    one = jnp.ones((), model.q.dtype)
+    return Iterate(jnp.zeros_like(model.q), *model.cone.start(model.b), one, one)
+
+
+def complementarity(model: ConicModel, point: Iterate) -> jax.Array:
+    """μ."""
+    degree = model.cone.degree().astype(point.s.dtype)
+    return (dot(point.s, point.z) + point.tau * point.kappa) / (degree + 1)
+
+
+def step(
+    model: ConicModel, point: Iterate, centre: jax.Array | None = None
+) -> tuple[Iterate, jax.Array]:
+    """The next point and the step's length. With `centre`, τ stays fixed and μ stops there."""
+    q, b, cone = model.q, model.b, model.cone
+    x, s, z, tau, kappa = point
+    Px, mu = model.curvature(x), complementarity(model, point)
+    r_x = Px + model.weighted_by(z) + q * tau
+    r_z = model.times(x) + s - b * tau
+    r_tau = kappa + dot(q, x) + dot(b, z) + dot(x, Px) / tau
+    slope = q + 2 * Px / tau
+    solve = model.factor(cone.softness(s, z))
+    if centre is None:
+        x_tau, z_tau = solve(-q, b)
+        resistance = kappa / tau + dot(x, Px) / tau**2 - dot(slope, x_tau) - dot(b, z_tau)
+
+    def aim(corrector: jax.Array, carry: tuple[Iterate, jax.Array]) -> tuple[Iterate, jax.Array]:
+        predicted, reach = carry
+        sigma = (1 - reach) ** 3
+        if centre is None:
+            shift = cone.shift(s, z, predicted.s, predicted.z, sigma * mu)
+            dx, dz = solve((sigma - 1) * r_x, (sigma - 1) * r_z + shift)
+            kappa_shift = kappa + (predicted.tau * predicted.kappa - sigma * mu) / tau
+            push = (1 - sigma) * r_tau - kappa_shift + dot(slope, dx) + dot(b, dz)
+            dtau = push / resistance
+            dx, dz, dkappa = dx + dtau * x_tau, dz + dtau * z_tau, -kappa_shift - kappa / tau * dtau
+        else:
+            shift = cone.shift(
+                s, z, reach * predicted.s, reach * predicted.z, jnp.maximum(sigma * mu, centre)
+            )
+            dx, dz = solve(-r_x, shift - r_z)
+            dtau = dkappa = jnp.zeros_like(tau)
+        ds = cone.slack_step(s, z, shift, dz)
+        rate = jnp.maximum(-dtau / tau, jnp.where(dkappa < 0, -dkappa / kappa, 0))
+        longest = jnp.minimum(cone.longest_step(s, z, ds, dz), 1 / jnp.abs(jnp.maximum(rate, 0)))
+        length = jnp.minimum(1, jnp.where(corrector > 0, _TO_BOUNDARY * longest, longest))
+        return Iterate(dx, ds, dz, dtau, dkappa), length
+
+    # The predictor is the corrector to a full step of size zero, so one piece of code serves both.
+    direction, length = repeat(2, aim, (jax.tree.map(jnp.zeros_like, point), jnp.ones_like(tau)))
+    return jax.tree.map(lambda old, move: old + length * move, point, direction), length

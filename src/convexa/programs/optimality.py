@@ -1,0 +1,147 @@
+"""The test behind `SOLVED`. Every engine's answer passes through it."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from convexa.core.dense import dot, epsilon, largest
+from convexa.core.inputs import default_tol
+from convexa.programs.problem import Point, Problem
+
+_SHARED = 1e-3
+"""The share of the largest term that a row may count as its own, in case its own vanish."""
+
+
+class Units(NamedTuple):
+    """Scales under which diag(row)·C·diag(column) has entries of about one."""
+
+    row: jax.Array | float = 1.0
+    column: jax.Array | float = 1.0
+
+
+class Verdict(NamedTuple):
+    """A point made exactly complementary, and how far it is from optimal.
+
+    Attributes:
+        point: Its `tight` also holds the rows with neither slack nor multiplier.
+        value: The objective.
+        gradient: Px + q + Cᵀy.
+        excess: Cx − b.
+        noise: The rounding error of each entry of `excess`.
+        residual: The largest relative error of any one row or column.
+    """
+
+    point: Point
+    value: jax.Array
+    gradient: jax.Array
+    excess: jax.Array
+    noise: jax.Array
+    residual: jax.Array
+
+
+def rounding(array: jax.Array) -> float:
+    """The relative error that a computed sum of products may carry."""
+    return epsilon(array) * (64 if array.dtype.itemsize == 8 else 8)
+
+
+def good_enough(tol: jax.Array) -> jax.Array:
+    """The residual that needs no refining. One just inside tol is worth another, cheap, round."""
+    return jnp.minimum(tol, jnp.maximum(tol / 1000, 2 * rounding(tol)))
+
+
+def judge(problem: Problem, point: Point, units: Units) -> Verdict:
+    """Measure the optimality conditions row by row, each against the size of its own terms."""
+    y = jnp.clip(point.y, problem.lower, problem.upper)
+    x = _onto_bounds(problem, point)
+    Px = problem.curvature(x)
+    forced = largest(units.row * problem.wrong_side(-problem.b, y))
+    pull = largest(units.column * problem.q)
+
+    # A solution at zero comes out as rounding error, which no relative test would accept.
+    at_zero = (forced == 0) & ((largest(units.column * Px) <= rounding(x) * pull) | (pull == 0))
+    x, Px = jnp.where(at_zero, 0, x), jnp.where(at_zero, 0, Px)
+
+    excess = problem.C.times(x) - problem.b
+    row_terms, column_terms = term_sizes(problem, x, y)
+    gradient = Px + problem.q + problem.C.weighted_by(y)
+    size = largest(x / units.column)
+    residual = jnp.maximum(
+        primal_error(problem, problem.wrong_side(excess, y), row_terms, x, forced, units),
+        dual_error(problem, gradient, Px, column_terms, units),
+    )
+    noise = rounding(x) * (row_terms + jnp.abs(problem.b) + _SHARED * size / units.row)
+    inside = (y > problem.lower) & (y < problem.upper)
+    tight = problem.live & (point.tight | inside | (jnp.abs(excess) <= noise))
+    value = problem.value(x, Px, excess)
+    return Verdict(Point(x, y, tight), value, gradient, excess, noise, residual)
+
+
+def term_sizes(problem: Problem, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """|C||x| and |P||x| + |C|ᵀ|y|: what Cx and Px + Cᵀy would be with no cancellation."""
+    C = problem.C.magnitudes()
+    curvature = 0 if problem.P is None else dot(jnp.abs(problem.P), jnp.abs(x))
+    return C.times(jnp.abs(x)), curvature + C.weighted_by(jnp.abs(y))
+
+
+def primal_error(
+    problem: Problem,
+    violation: jax.Array,
+    terms: jax.Array,
+    x: jax.Array,
+    forced: jax.Array,
+    units: Units,
+) -> jax.Array:
+    """The relative size of the rows' violation. `forced` is the largest b that x must answer."""
+    violation, b, terms = (units.row * part for part in (violation, problem.b, terms))
+    reach = jnp.maximum(forced, _reach(problem, units))
+    return relative_error(violation, b, terms, largest(x / units.column), forced, reach)
+
+
+def dual_error(
+    problem: Problem, gradient: jax.Array, Px: jax.Array, terms: jax.Array, units: Units
+) -> jax.Array:
+    """The relative size of Px + q + Cᵀy."""
+    gradient, q, Px, terms = (units.column * part for part in (gradient, problem.q, Px, terms))
+    data = largest(jnp.maximum(jnp.abs(q), jnp.abs(Px)))
+    return relative_error(gradient, q, terms, jnp.maximum(largest(terms), data), data, data)
+
+
+def relative_error(
+    error: jax.Array,
+    constant: jax.Array,
+    terms: jax.Array,
+    size: jax.Array,
+    data: jax.Array,
+    reach: jax.Array,
+) -> jax.Array:
+    """The largest error in the equations `Σ terms = constant`, relative to what each may have.
+
+    An equation is held to its own terms, and is forgiven the rounding error of the largest, `size`.
+    The `data` cap the first allowance and their `reach` the second, so that a huge iterate cannot
+    excuse a large error. Equations with no data are homogeneous, and then size means nothing.
+    """
+    tol = default_tol(error.dtype)
+    own = jnp.minimum(terms + _SHARED * size, jnp.where(data > 0, data, jnp.inf))
+    cap = jnp.where(data > 0, reach / math.sqrt(tol), jnp.inf)
+    allowed = jnp.abs(constant) + own + jnp.minimum(rounding(error) / tol * (terms + size), cap)
+    ratio = jnp.where(error == 0, 0, jnp.abs(error) / allowed)
+    return largest(jnp.where(jnp.isnan(ratio), jnp.inf, ratio))
+
+
+def _reach(problem: Problem, units: Units) -> jax.Array | float:
+    """How far the objective alone pulls any one variable."""
+    if problem.P is None:
+        return 0.0
+    curvature = jnp.diagonal(problem.P) * units.column
+    return largest(jnp.where(curvature > 0, problem.q / curvature, 0))
+
+
+def _onto_bounds(problem: Problem, point: Point) -> jax.Array:
+    """Make the bounds hold exactly, so that a caller may take a root or a logarithm of x."""
+    x = point.x
+    blocks = (problem.C.split(part)[1:] for part in (problem.b, problem.live, point.tight))
+    for d, b, live, tight in zip(problem.C.diagonals, *blocks, strict=True):
+        x = jnp.where(live & (tight | (d * x > b)), b / d, x)
+    return x

@@ -1,0 +1,86 @@
+"""From checked data to a differentiable `Solution`."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from convexa.core.control import vary_alike
+from convexa.core.dense import epsilon, largest
+from convexa.core.loop import Log
+from convexa.core.progress import Meter
+from convexa.core.solution import Solution
+from convexa.core.status import has_answer
+from convexa.programs import engines
+from convexa.programs.data import Certificate, Data, Dual, name_rows, stack_rows, standard_form
+from convexa.programs.derivative import differentiable
+from convexa.programs.problem import Point
+
+
+class Settings(NamedTuple):
+    """The options that shape the compiled program."""
+
+    method: str
+    history: int
+    iterates: bool
+    progress: bool
+    dtype: np.dtype
+
+
+@functools.partial(jax.jit, static_argnames="settings")
+def solve_program(
+    data: Data,
+    mu: jax.Array | None,
+    init: tuple[jax.Array, Dual | None] | None,
+    tol: jax.Array,
+    max_iter: jax.Array,
+    settings: Settings,
+) -> Solution:
+    """Solve without derivatives, then attach those of the solution."""
+    data, mu, init, tol, max_iter = vary_alike((data, mu, init, tol, max_iter))
+    data = data.with_full_bounds()
+    fixed, fixed_mu, init, tol = lax.stop_gradient((data, mu, init, tol))
+    meter = Meter("lp" if data.P is None else "qp") if settings.progress else None
+    log = Log.start(fixed.q, settings.history, settings.iterates, meter)
+    warm = None if init is None else _warm_start(fixed, *init)
+    options = engines.Options(fixed_mu, warm, tol, max_iter)
+    outcome, proof, log = engines.solve(fixed, options, settings.method, log)
+    if meter is not None:
+        meter.close(outcome.residual)
+
+    x, y, value = differentiable(data, mu, outcome)
+    answer = (x, value + data.offset, name_rows(data, y))
+    found = has_answer(outcome.status)
+    x, value, dual = jax.tree.map(lambda part: jnp.where(found, part, jnp.nan), answer)
+    history = log.history
+    solution = Solution(
+        x,
+        value,
+        dual,
+        status=outcome.status,
+        iterations=log.iterations,
+        residual=outcome.residual,
+        last=outcome.point.x,
+        certificate=Certificate(*name_rows(fixed, proof.weights), proof.ray),
+        history=history and history._replace(value=history.value + fixed.offset),
+    )
+    return jax.tree.map(
+        lambda leaf: leaf.astype(settings.dtype) if leaf.dtype == x.dtype else leaf, solution
+    )
+
+
+def _warm_start(data: Data, x: jax.Array, dual: Dual | None) -> Point:
+    """Read the tight rows off the multipliers or, if there are none, off x."""
+    problem = standard_form(data)
+    if dual is None:
+        y, slack = jnp.zeros_like(problem.b), problem.b - problem.C.times(x)
+        size = problem.C.magnitudes().times(jnp.abs(x)) + jnp.abs(problem.b)
+        tight = slack <= epsilon(x) ** 0.5 * size
+    else:
+        y = stack_rows(data, dual)
+        tight = (y > 0) & (y < problem.upper)
+    x, y = (jnp.where(jnp.isfinite(largest(part)), part, 0) for part in (x, y))
+    return Point(x, y, problem.equality | (tight & problem.live))

@@ -1,0 +1,85 @@
+"""The active-set method's tableau, in product form.
+
+With R·P·Rᵀ = I and W = C·Rᵀ, raising the multipliers by Δy lowers Cx − b by M·Δy, where M = W·Wᵀ.
+The tableau is M swept on the tight rows S: it holds −M_SS⁻¹, M_NS·M_SS⁻¹ and the Schur complement.
+Each sweep subtracts a rank-one term. Storing the terms, and building only the column that a step
+needs, costs O(rows × sweeps) a step where updating the tableau would cost O(rows²).
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from convexa.core.batching import put, take
+from convexa.core.dense import ROW_GROUP, combine_rows, dot, inverse_cholesky, reciprocal
+from convexa.programs.problem import Rows
+
+_STORED_GRAM = 4
+"""M is stored for up to this many rows per variable. Past that, most of it is never read."""
+
+
+class Whitened(NamedTuple):
+    """The constraints in coordinates where the objective's curvature is the identity.
+
+    Attributes:
+        R: The inverse Cholesky factor of the curvature.
+        W: diag(scale)·C·Rᵀ, whose rows have length one.
+        scale: What that takes.
+        gram: W·Wᵀ, if it is stored.
+    """
+
+    R: jax.Array
+    W: jax.Array
+    scale: jax.Array
+    gram: jax.Array | None
+
+
+def whiten(curvature: jax.Array, C: Rows) -> Whitened:
+    """Factor the matrices. The result is not finite unless the curvature is definite."""
+    R = inverse_cholesky(curvature)
+    W = jnp.concatenate([dot(C.dense, R.T), *(d[:, None] * R.T for d in C.diagonals)])
+    scale = reciprocal(jnp.sqrt(jnp.sum(W * W, axis=1)))
+    W = scale[:, None] * W
+    return Whitened(R, W, scale, dot(W, W.T) if len(W) <= _STORED_GRAM * len(R) else None)
+
+
+class Tableau(NamedTuple):
+    """M − Σ weights[k]·terms[k]·terms[k]ᵀ over the first `used` terms."""
+
+    terms: jax.Array
+    weights: jax.Array
+    used: jax.Array
+
+    @classmethod
+    def empty(cls, whitened: Whitened) -> Self:
+        """M itself, with room to make every variable tight and change course about as often."""
+        m, n = whitened.W.shape
+        room = (2 * min(m, n) + 8) // ROW_GROUP * ROW_GROUP
+        zeros = jnp.zeros((room, m), whitened.W.dtype)
+        return cls(zeros, zeros[:, 0], jnp.int32(0))
+
+    @property
+    def full(self) -> jax.Array:
+        """Whether there is no room for another sweep."""
+        return self.used >= len(self.weights)
+
+    def column(self, whitened: Whitened, j: jax.Array) -> jax.Array:
+        """Column j. Its entry j is too large by 2 where row j is tight: see `swept`."""
+        W, gram = whitened.W, whitened.gram
+        start = dot(W, take(W, j)) if gram is None else take(gram, j)
+        return combine_rows(start, self.weights, self.terms, j, self.used)
+
+    def swept(
+        self, column: jax.Array, is_j: jax.Array, pivot: jax.Array, really: jax.Array
+    ) -> "Tableau":
+        """Make row j tight if its pivot is positive and loose if negative, if `really`.
+
+        With pivot ∓ 1 in place j, one rank-one term is the whole sweep, but for ±2 at (j, j).
+        """
+        term = jnp.where(is_j, pivot - jnp.sign(pivot), column)
+        return Tableau(
+            put(self.terms, self.used, term),
+            put(self.weights, self.used, jnp.where(really, 1 / pivot, 0)),
+            self.used + really,
+        )
