@@ -61,7 +61,7 @@ def solve(
         row_terms, column_terms = term_sizes(problem, x, y)
         Px = problem.curvature(x)
         gradient = model.curvature(new.x) + model.weighted_by(new.z) + model.q
-        excess = jnp.where(problem.live, (model.times(new.x) + new.s - model.b)[:m], 0)
+        excess = (model.times(new.x) + new.s - model.b)[:m]
         errors = [
             primal_error(
                 problem, excess, row_terms + slack, x, largest(slack) + largest(problem.b), Units()

@@ -40,8 +40,11 @@ def conic_model(problem: Problem, elastic: bool) -> ConicModel:
     def factor_hard(softness: jax.Array) -> Solve:
         return factor(P, C, softness, epsilon(q) ** 0.75, _SOLVES)
 
+    def times(x: jax.Array) -> jax.Array:
+        return jnp.where(problem.live, C.times(x), 0)
+
     if not elastic:
-        return ConicModel(q, b, cone, problem.curvature, C.times, C.weighted_by, factor_hard)
+        return ConicModel(q, b, cone, problem.curvature, times, C.weighted_by, factor_hard)
 
     def factor_elastic(softness: jax.Array) -> Solve:
         give = jnp.where(soft, softness[m:], 0)
@@ -61,7 +64,7 @@ def conic_model(problem: Problem, elastic: bool) -> ConicModel:
         b=jnp.concatenate([b, zeros]),
         cone=Orthant(jnp.append(cone.signed, soft), jnp.append(cone.pinned, jnp.zeros_like(soft))),
         curvature=lambda x: jnp.concatenate([problem.curvature(x[:n]), zeros]),
-        times=lambda x: jnp.concatenate([C.times(x[:n]) - x[n:], -x[n:]]),
+        times=lambda x: jnp.concatenate([times(x[:n]) - x[n:], -x[n:]]),
         weighted_by=lambda z: jnp.append(C.weighted_by(z[:m]), jnp.where(soft, -z[:m] - z[m:], 0)),
         factor=factor_elastic,
     )

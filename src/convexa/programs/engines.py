@@ -134,5 +134,5 @@ def _is_convex(problem: Problem) -> jax.Array:
     diagonal, eps = jnp.abs(jnp.diagonal(problem.P)), epsilon(problem.P)
     scale = jnp.sqrt(reciprocal(jnp.maximum(diagonal, eps * largest(diagonal))))
     unit = scale[:, None] * problem.P * scale
-    shift = eps**0.7 * jnp.maximum(largest(jnp.sum(jnp.abs(unit), axis=1)), 1)
+    shift = max(1e-9, 16 * eps) * jnp.maximum(largest(jnp.sum(jnp.abs(unit), axis=1)), 1)
     return is_positive_definite(unit + shift * jnp.eye(len(unit), dtype=unit.dtype))
