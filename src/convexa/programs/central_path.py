@@ -12,7 +12,7 @@ from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs import embedding
 from convexa.programs.elastic import conic_model
 from convexa.programs.embedding import Iterate
-from convexa.programs.optimality import Units, dual_error, good_enough, primal_error, term_sizes
+from convexa.programs.optimality import good_enough, relative_error, term_sizes
 from convexa.programs.problem import Outcome, Point, Problem
 from convexa.programs.scaling import equilibrate
 
@@ -57,33 +57,24 @@ def solve(
         return Snapshot(value, residual, point.x)
 
     def measure(new: Iterate) -> jax.Array:
-        x, y, slack = new.x[:n], new.z[:m], new.s[:m]
-        row_terms, column_terms = term_sizes(problem, x, y)
-        Px = problem.curvature(x)
+        row_terms, column_terms = term_sizes(problem, new.x[:n], new.z[:m])
         gradient = model.curvature(new.x) + model.weighted_by(new.z) + model.q
         excess = (model.times(new.x) + new.s - model.b)[:m]
         errors = [
-            primal_error(
-                problem, excess, row_terms + slack, x, largest(slack) + largest(problem.b), Units()
-            ),
-            dual_error(
-                problem._replace(q=jnp.abs(problem.q) + column_terms),
-                gradient[:n],
-                Px,
-                column_terms,
-                Units(),
-            ),
-            largest(gradient[n:] / jnp.where(model.q[n:] > 0, model.q[n:], 1)),
+            _share(excess, row_terms + new.s[:m] + jnp.abs(problem.b), largest(new.x[:n])),
+            _share(gradient[:n], column_terms + jnp.abs(problem.q), largest(new.z[:m])),
+            _share(gradient[n:], model.q[n:], 0),
             largest(jnp.where(signed, new.s * new.z / mu - 1, 0)),
         ]
         return jnp.max(jnp.stack(errors))
 
     def step(state: _Centring) -> _Centring:
         old = state.iterate
-        new, length = embedding.step(model, old, centre=mu)
+        newton = embedding.step(model, old, centre=mu)
+        new = newton.taken_from(old)
         residual = measure(new)
         moved = largest(jnp.where(signed, new.z / old.z - 1, 0))
-        settled = (length == 1) & (moved < 0.1)
+        settled = (newton.length == 1) & (moved < 0.1)
         accurate = (residual <= good_enough(tol)) | (jnp.maximum(residual, state.residual) <= tol)
         new_state = _Centring(new, residual, first_status((settled & accurate, Status.SOLVED)))
         return choose(
@@ -99,3 +90,9 @@ def solve(
     state, log = iterate(step, state, observe, log, jnp.minimum(max_iter, _STEPS))
     status = jnp.where(state.status == Status.SOLVED, state.status, RUNNING)
     return outcome_at(state._replace(status=status)), log
+
+
+def _share(error: jax.Array, terms: jax.Array, size: jax.Array | float) -> jax.Array:
+    """The relative error. A settled point is not huge, so the allowance for `size` needs no cap."""
+    zero = jnp.zeros((), error.dtype)
+    return relative_error(error, zero, terms, size=size + zero, data=zero, reach=zero)

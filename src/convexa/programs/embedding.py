@@ -40,10 +40,20 @@ def complementarity(model: ConicModel, point: Iterate) -> jax.Array:
     return (dot(point.s, point.z) + point.tau * point.kappa) / (degree + 1)
 
 
-def step(
-    model: ConicModel, point: Iterate, centre: jax.Array | None = None
-) -> tuple[Iterate, jax.Array]:
-    """The next point and the step's length. With `centre`, τ stays fixed and μ stops there."""
+class Step(NamedTuple):
+    """A direction and how far to follow it. `vanishing` marks the rows whose slack tends to zero."""
+
+    direction: Iterate
+    length: jax.Array
+    vanishing: jax.Array
+
+    def taken_from(self, point: Iterate) -> Iterate:
+        """The next point."""
+        return jax.tree.map(lambda old, move: old + self.length * move, point, self.direction)
+
+
+def step(model: ConicModel, point: Iterate, centre: jax.Array | None = None) -> Step:
+    """Predict and correct. With `centre`, τ stays fixed and μ stops at that value."""
     q, b, cone = model.q, model.b, model.cone
     x, s, z, tau, kappa = point
     Px, mu = model.curvature(x), complementarity(model, point)
@@ -56,28 +66,27 @@ def step(
         x_tau, z_tau = solve(-q, b)
         resistance = kappa / tau + dot(x, Px) / tau**2 - dot(slope, x_tau) - dot(b, z_tau)
 
-    def aim(corrector: jax.Array, carry: tuple[Iterate, jax.Array]) -> tuple[Iterate, jax.Array]:
-        predicted, reach = carry
+    def aim(corrector: jax.Array, before: Step) -> Step:
+        guess, reach = before.direction, before.length
         sigma = (1 - reach) ** 3
         if centre is None:
-            shift = cone.shift(s, z, predicted.s, predicted.z, sigma * mu)
+            shift = cone.shift(s, z, guess.s, guess.z, sigma * mu)
             dx, dz = solve((sigma - 1) * r_x, (sigma - 1) * r_z + shift)
-            kappa_shift = kappa + (predicted.tau * predicted.kappa - sigma * mu) / tau
-            push = (1 - sigma) * r_tau - kappa_shift + dot(slope, dx) + dot(b, dz)
-            dtau = push / resistance
+            kappa_shift = kappa + (guess.tau * guess.kappa - sigma * mu) / tau
+            dtau = ((1 - sigma) * r_tau - kappa_shift + dot(slope, dx) + dot(b, dz)) / resistance
             dx, dz, dkappa = dx + dtau * x_tau, dz + dtau * z_tau, -kappa_shift - kappa / tau * dtau
         else:
-            shift = cone.shift(
-                s, z, reach * predicted.s, reach * predicted.z, jnp.maximum(sigma * mu, centre)
-            )
+            target = jnp.maximum(sigma * mu, centre)
+            shift = cone.shift(s, z, reach * guess.s, reach * guess.z, target)
             dx, dz = solve(-r_x, shift - r_z)
             dtau = dkappa = jnp.zeros_like(tau)
         ds = cone.slack_step(s, z, shift, dz)
         rate = jnp.maximum(-dtau / tau, jnp.where(dkappa < 0, -dkappa / kappa, 0))
         longest = jnp.minimum(cone.longest_step(s, z, ds, dz), 1 / jnp.abs(jnp.maximum(rate, 0)))
         length = jnp.minimum(1, jnp.where(corrector > 0, _TO_BOUNDARY * longest, longest))
-        return Iterate(dx, ds, dz, dtau, dkappa), length
+        # Tapia's indicator: of slack and multiplier, the predictor shrinks the doomed one faster.
+        vanishing = jnp.where(corrector > 0, before.vanishing, ds * z <= dz * s)
+        return Step(Iterate(dx, ds, dz, dtau, dkappa), length, vanishing)
 
     # The predictor is the corrector to a full step of size zero, so one piece of code serves both.
-    direction, length = repeat(2, aim, (jax.tree.map(jnp.zeros_like, point), jnp.ones_like(tau)))
-    return jax.tree.map(lambda old, move: old + length * move, point, direction), length
+    return repeat(2, aim, Step(jax.tree.map(jnp.zeros_like, point), jnp.ones_like(tau), s < 0))

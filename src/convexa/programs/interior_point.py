@@ -1,5 +1,6 @@
 """A primal-dual interior-point method whose answer is polished to the exact tight set."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs import certificates, embedding
 from convexa.programs.elastic import ConicModel, conic_model
 from convexa.programs.embedding import Iterate
+from convexa.programs.newton_system import Pair
 from convexa.programs.optimality import Units, good_enough, judge
 from convexa.programs.polish import polish
 from convexa.programs.problem import Outcome, Point, Problem, Proof
@@ -32,9 +34,8 @@ class _Path(NamedTuple):
 
     Attributes:
         guess: The iterate as a point of the problem, with the rows that look tight.
-        error: Its relative infeasibility and duality gap.
+        error: How far it is from a solution or, once τ is vanishing, from a certificate.
         ripe_at: The error at which polishing is next tried.
-        proof: The best certificates so far, with their `defects`.
         idle: Steps since μ last fell.
     """
 
@@ -42,46 +43,58 @@ class _Path(NamedTuple):
     guess: Point
     error: jax.Array
     ripe_at: jax.Array
-    proof: Proof
-    defects: Proof
     idle: jax.Array
     status: jax.Array
 
+    @property
+    def diverging(self) -> jax.Array:
+        """Whether the iterate is nearer to a certificate than to a solution."""
+        return self.iterate.tau <= self.error * self.iterate.kappa * 2
+
 
 def _advance(problem: Problem, model: ConicModel, path: _Path) -> _Path:
-    old = path.iterate
-    new, _ = embedding.step(model, old)
-    mu = embedding.complementarity(model, new)
-    broken = ~jnp.isfinite(mu + jnp.sum(new.x) + jnp.sum(new.z)) | (mu <= 0)
-    m, n = len(problem.b), len(problem.q)
+    newton = embedding.step(model, path.iterate)
+    new = newton.taken_from(path.iterate)
+    mu, m, n = embedding.complementarity(model, new), len(problem.b), len(problem.q)
+    tight, y = problem.live & newton.vanishing[:m], new.z[:m] / new.tau
+    if len(new.z) > m:
+        violated = problem.soft & ~newton.vanishing[m:]
+        tight &= ~violated
+        y = jnp.where(violated, problem.upper, jnp.where(tight, y, 0))
 
-    # Tapia's indicator: of a row's slack and multiplier, the one that is falling faster is zero.
-    vanishing = new.s * old.z <= new.z * old.s
-    tight, y = problem.live & vanishing[:m], new.z[:m] / new.tau
-    if len(vanishing) > m:
-        broken_row = problem.soft & ~vanishing[m:]
-        y = jnp.where(broken_row, problem.upper, jnp.where(tight, y, 0))
-        tight &= ~broken_row
-    guess = Point(new.x[:n] / new.tau, y, tight)
+    error = jnp.minimum(_error(model, new), new.tau / new.kappa)
+    idle = jnp.where(mu < 0.9 * embedding.complementarity(model, path.iterate), 0, path.idle + 1)
+    stalled = (idle >= _PATIENCE) | (error < epsilon(mu) ** 2) | (mu < epsilon(mu) ** 3)
+    status = first_status((stalled, _STALLED), (error <= path.ripe_at, _RIPE))
+    moved = _Path(new, Point(new.x[:n] / new.tau, y, tight), error, path.ripe_at, idle, status)
+    sound = jnp.isfinite(error + jnp.sum(moved.guess.x) + jnp.sum(y)) & (mu > 0)
+    return choose(sound, moved, path._replace(status=jnp.int32(_STALLED)))
 
-    weights, weights_defect = certificates.infeasibility(problem, new.z[:m])
-    ray, ray_defect = certificates.unboundedness(problem, new.x[:n])
-    found = Proof(weights_defect, ray_defect)
-    proof = jax.tree.map(
-        jnp.where, jax.tree.map(jnp.less, found, path.defects), Proof(weights, ray), path.proof
-    )
-    defects = jax.tree.map(jnp.minimum, found, path.defects)
 
-    error = _error(model, new)
-    idle = jnp.where(mu < 0.9 * embedding.complementarity(model, old), 0, path.idle + 1)
-    status = first_status(
-        (defects.weights <= certificates.convincing(mu), Status.INFEASIBLE),
-        (defects.ray <= certificates.convincing(mu), Status.UNBOUNDED),
-        ((idle >= _PATIENCE) | (mu < epsilon(mu) ** 3), _STALLED),
-        (error <= path.ripe_at, _RIPE),
-    )
-    moved = _Path(new, guess, error, path.ripe_at, proof, defects, idle, status)
-    return choose(broken, path._replace(status=jnp.int32(_STALLED)), moved)
+class _Findings(NamedTuple):
+    """The best solution and the best certificates so far, with the certificates' defects."""
+
+    best: Outcome
+    proof: Proof
+    defects: Proof
+
+
+def _harvest(problem: Problem, path: _Path, found: _Findings, tol: jax.Array) -> _Findings:
+    """Polish the iterate. A certificate is a solution of the problem with q and b set to zero."""
+    diverging = path.diverging
+    homogeneous = _hard_constraints(problem)._replace(P=problem.P, b=jnp.zeros_like(problem.b))
+    target = jnp.where(diverging, jnp.inf, good_enough(tol))
+    verdict, last = polish(choose(diverging, homogeneous, problem), path.guess, target)
+    polished = Outcome(verdict.point, verdict.value, verdict.residual, found.best.status)
+    best = choose(~diverging & (verdict.residual < found.best.residual), polished, found.best)
+
+    def better(test: Callable[..., Pair], *candidates: jax.Array) -> Pair:
+        cleaned, defects = jax.vmap(test, (None, 0))(problem, jnp.stack(candidates))
+        return cleaned[jnp.argmin(defects)], jnp.min(defects)
+
+    weights = better(certificates.infeasibility, found.proof.weights, path.guess.y, last.y)
+    ray = better(certificates.unboundedness, found.proof.ray, path.guess.x, last.x)
+    return _Findings(best, Proof(weights[0], ray[0]), Proof(weights[1], ray[1]))
 
 
 def _error(model: ConicModel, point: Iterate) -> jax.Array:
@@ -116,45 +129,40 @@ def _run(
         verdict = judge(problem, path.guess._replace(tight=problem.equality), Units())
         return Snapshot(verdict.value / scaling.cost, path.error, verdict.point.x * scaling.column)
 
-    def stage(carry: tuple[_Path, Outcome, Log]) -> tuple[_Path, Outcome, Log]:
-        path, best, log = carry
+    def stage(carry: tuple[_Path, _Findings, Log]) -> tuple[_Path, _Findings, Log]:
+        path, before, log = carry
         path, log = iterate(lambda path: _advance(problem, model, path), path, observe, log, limit)
-        proved = (path.status == Status.INFEASIBLE) | (path.status == Status.UNBOUNDED)
-        point, value, *_, residual = polish(
-            problem, path.guess, jnp.where(proved, jnp.inf, good_enough(tol))
-        )
-        # A second answer within tol, polished from further down the path, ends the search too.
-        solved = (residual <= good_enough(tol)) | (best.residual <= tol)
-        best = choose(residual < best.residual, Outcome(point, value, residual, best.status), best)
+        found = _harvest(problem, path, before, tol)
+        going = (path.status == _RIPE) & (log.iterations < limit)
+        # What holds only to tol will do once further steps have had their chance to improve it.
+        accurate = jnp.where(going & (before.best.residual > tol), good_enough(tol), tol)
+        sound = jnp.where(going, certificates.convincing(tol), certificates.tolerable(tol))
         status = first_status(
-            (solved, Status.SOLVED),
-            ((path.status == _RIPE) & (log.iterations < limit), RUNNING),
-            (path.status == RUNNING, _STALLED),
-            otherwise=path.status,
+            (found.best.residual <= accurate, Status.SOLVED),
+            (found.defects.weights <= sound, Status.INFEASIBLE),
+            (found.defects.ray <= sound, Status.UNBOUNDED),
+            (~going, _STALLED),
         )
-        ripe_at = jnp.minimum(path.ripe_at, path.error / 100)
-        return path._replace(status=status, ripe_at=ripe_at), best._replace(status=status), log
+        path = path._replace(status=status, ripe_at=jnp.minimum(path.ripe_at, path.error / 100))
+        return path, found._replace(best=found.best._replace(status=status)), log
 
     origin = Point(x, y, problem.equality)
     path = _Path(
         iterate=embedding.start(model),
         guess=origin if warm is None else scaling.to_scaled(warm),
-        error=worst,
+        error=jnp.full_like(tol, 0.25),
         ripe_at=jnp.full_like(tol, epsilon(tol) ** 0.45),
-        proof=Proof(y, x),
-        defects=Proof(worst, worst),
         idle=jnp.int32(0),
         status=jnp.int32(RUNNING if warm is None else _RIPE),
     )
-    best = Outcome(origin, worst, worst, jnp.int32(RUNNING))
-    path, best, log = while_loop(lambda carry: carry[1].status == RUNNING, stage, (path, best, log))
-
-    # When the path has stalled, nothing better is coming: a proof that holds to tol will do.
-    status = first_status(
-        (best.residual <= tol, Status.SOLVED),
-        (path.defects.weights <= certificates.tolerable(tol), Status.INFEASIBLE),
-        (path.defects.ray <= certificates.tolerable(tol), Status.UNBOUNDED),
+    found = _Findings(
+        Outcome(origin, worst, worst, jnp.int32(RUNNING)), Proof(y, x), Proof(worst, worst)
     )
+    path, (best, proof, _), log = while_loop(
+        lambda carry: carry[1].best.status == RUNNING, stage, (path, found, log)
+    )
+
+    status = jnp.where(best.status == _STALLED, RUNNING, best.status)
     x, y, tight = path.guess
     y = jnp.where(tight, y, problem.nearest_limit(y))
     point, value, *_, residual = judge(problem, Point(x, y, problem.equality), Units())
@@ -163,7 +171,7 @@ def _run(
     outcome = Outcome(
         scaling.to_original(best.point), best.value / scaling.cost, best.residual, status
     )
-    return outcome, Proof(path.proof.weights * scaling.row, path.proof.ray * scaling.column), log
+    return outcome, Proof(proof.weights * scaling.row, proof.ray * scaling.column), log
 
 
 class _Attempts(NamedTuple):
@@ -191,7 +199,7 @@ def solve(
     """
 
     def attempt(state: _Attempts) -> _Attempts:
-        asked = problem._replace(q=jnp.where(state.confirming, 0, problem.q))
+        asked = choose(state.confirming, _hard_constraints(problem), problem)
         scaling = equilibrate(asked, forget_units=state.failures == 0)
         outcome, proof, log = _run(asked, scaling, elastic, warm, tol, max_iter, state.log)
         has_ray = outcome.status == Status.UNBOUNDED
@@ -213,3 +221,10 @@ def solve(
         return (state.outcome.status == RUNNING) & (state.failures < 2) & allowed
 
     return while_loop(running, attempt, _Attempts(*known, jnp.int32(0), jnp.bool(False)))[:3]
+
+
+def _hard_constraints(problem: Problem) -> Problem:
+    """The question of feasibility alone."""
+    P, q = jax.tree.map(jnp.zeros_like, (problem.P, problem.q))
+    b, upper = (jnp.where(problem.soft, 0, part) for part in (problem.b, problem.upper))
+    return problem._replace(P=P, q=q, b=b, upper=upper)

@@ -79,23 +79,30 @@ def _reduce(corner: jax.Array, rows: jax.Array, softness: jax.Array) -> Solve:
     """Factor [[corner, rowsᵀ], [rows, −softness]] at no more than twice the corner's order."""
     m, n = rows.shape
     if m <= n:
-        kept, stiffness = jnp.arange(m), jnp.zeros_like(softness)
-    else:
-        kept = lax.top_k(-softness, n)[1]
-        stiffness = 1 / jnp.maximum(softness, epsilon(rows) ** 0.5)
-        stiffness = stiffness.at[kept].set(0)
-        corner += dot(rows.T, stiffness[:, None] * rows)
-    other = jnp.diag(jnp.where(softness < jnp.inf, -softness, -1)[kept])
-    factors = lu_factor(jnp.block([[corner, rows[kept].T], [rows[kept], other]]))
+        return _factor_whole(corner, rows, softness)
+    kept = lax.top_k(-softness, n)[1]
+    stiffness = (1 / jnp.maximum(softness, epsilon(rows) ** 0.5)).at[kept].set(0)
+    added = dot(rows.T, stiffness[:, None] * rows)
+    # The shift must outweigh the rounding error of what is added, or a pivot could be zero.
+    corner += added + jnp.diag(4 * epsilon(rows) * jnp.diagonal(added))
+    solve_kept = _factor_whole(corner, rows[kept], softness[kept])
 
     def solve(top: jax.Array, bottom: jax.Array) -> Pair:
-        if m <= n:
-            both = lu_solve(factors, jnp.concatenate([top, bottom]))
-            return both[:n], both[n:]
-        both = lu_solve(
-            factors, jnp.concatenate([top + dot(stiffness * bottom, rows), bottom[kept]])
-        )
-        eliminated = stiffness * (dot(rows, both[:n]) - bottom)
-        return both[:n], eliminated.at[kept].set(both[n:])
+        dx, dy = solve_kept(top + dot(stiffness * bottom, rows), bottom[kept])
+        return dx, (stiffness * (dot(rows, dx) - bottom)).at[kept].set(dy)
+
+    return solve
+
+
+def _factor_whole(corner: jax.Array, rows: jax.Array, softness: jax.Array) -> Solve:
+    other = jnp.diag(jnp.where(softness < jnp.inf, -softness, -1))
+    matrix = jnp.block([[corner, rows.T], [rows, other]])
+    # An equation with a huge diagonal entry must not be the pivot of any other column.
+    damp = lax.rsqrt(jnp.maximum(jnp.abs(jnp.diagonal(matrix)), 1))
+    factors = lu_factor(damp[:, None] * matrix * damp)
+
+    def solve(top: jax.Array, bottom: jax.Array) -> Pair:
+        both = damp * lu_solve(factors, damp * jnp.concatenate([top, bottom]))
+        return both[: len(top)], both[len(top) :]
 
     return solve

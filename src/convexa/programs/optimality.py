@@ -57,19 +57,27 @@ def judge(problem: Problem, point: Point, units: Units) -> Verdict:
     x = _onto_bounds(problem, point)
     Px = problem.curvature(x)
     forced = largest(units.row * problem.wrong_side(-problem.b, y))
-    pull = largest(units.column * problem.q)
+    pull, bend = largest(units.column * problem.q), largest(units.column * Px)
 
-    # A solution at zero comes out as rounding error, which no relative test would accept.
-    at_zero = (forced == 0) & ((largest(units.column * Px) <= rounding(x) * pull) | (pull == 0))
+    # An x or a y that should be zero comes out as rounding error, which no relative test accepts.
+    at_zero = (forced == 0) & ((bend <= rounding(x) * pull) | (pull == 0))
     x, Px = jnp.where(at_zero, 0, x), jnp.where(at_zero, 0, Px)
+    priced = jnp.any(problem.soft & (y == problem.upper))
+    y = jnp.where((pull == 0) & (at_zero | (bend == 0)) & ~priced, 0, y)
 
     excess = problem.C.times(x) - problem.b
-    row_terms, column_terms = term_sizes(problem, x, y)
     gradient = Px + problem.q + problem.C.weighted_by(y)
+    row_terms, column_terms = term_sizes(problem, x, y)
     size = largest(x / units.column)
+    curvature, reach = _curvature_and_reach(problem, units)
+    data = jnp.maximum(jnp.maximum(pull, bend), curvature * forced)
+    rows = (units.row * part for part in (problem.wrong_side(excess, y), problem.b, row_terms))
+    columns = [units.column * part for part in (gradient, problem.q, column_terms)]
     residual = jnp.maximum(
-        primal_error(problem, problem.wrong_side(excess, y), row_terms, x, forced, units),
-        dual_error(problem, gradient, Px, column_terms, units),
+        relative_error(*rows, size=size, data=forced, reach=jnp.maximum(forced, reach)),
+        relative_error(
+            *columns, size=jnp.maximum(largest(columns[2]), pull), data=data, reach=data
+        ),
     )
     noise = rounding(x) * (row_terms + jnp.abs(problem.b) + _SHARED * size / units.row)
     inside = (y > problem.lower) & (y < problem.upper)
@@ -85,33 +93,11 @@ def term_sizes(problem: Problem, x: jax.Array, y: jax.Array) -> tuple[jax.Array,
     return C.times(jnp.abs(x)), curvature + C.weighted_by(jnp.abs(y))
 
 
-def primal_error(
-    problem: Problem,
-    violation: jax.Array,
-    terms: jax.Array,
-    x: jax.Array,
-    forced: jax.Array,
-    units: Units,
-) -> jax.Array:
-    """The relative size of the rows' violation. `forced` is the largest b that x must answer."""
-    violation, b, terms = (units.row * part for part in (violation, problem.b, terms))
-    reach = jnp.maximum(forced, _reach(problem, units))
-    return relative_error(violation, b, terms, largest(x / units.column), forced, reach)
-
-
-def dual_error(
-    problem: Problem, gradient: jax.Array, Px: jax.Array, terms: jax.Array, units: Units
-) -> jax.Array:
-    """The relative size of Px + q + Cᵀy."""
-    gradient, q, Px, terms = (units.column * part for part in (gradient, problem.q, Px, terms))
-    data = largest(jnp.maximum(jnp.abs(q), jnp.abs(Px)))
-    return relative_error(gradient, q, terms, jnp.maximum(largest(terms), data), data, data)
-
-
 def relative_error(
     error: jax.Array,
     constant: jax.Array,
     terms: jax.Array,
+    *,
     size: jax.Array,
     data: jax.Array,
     reach: jax.Array,
@@ -130,12 +116,14 @@ def relative_error(
     return largest(jnp.where(jnp.isnan(ratio), jnp.inf, ratio))
 
 
-def _reach(problem: Problem, units: Units) -> jax.Array | float:
-    """How far the objective alone pulls any one variable."""
+def _curvature_and_reach(problem: Problem, units: Units) -> tuple[jax.Array | float, ...]:
+    """P's largest entry, and how far the objective alone pulls any one variable."""
     if problem.P is None:
-        return 0.0
+        return 0.0, 0.0
     curvature = jnp.diagonal(problem.P) * units.column
-    return largest(jnp.where(curvature > 0, problem.q / curvature, 0))
+    return largest(curvature * units.column), largest(
+        jnp.where(curvature > 0, problem.q / curvature, 0)
+    )
 
 
 def _onto_bounds(problem: Problem, point: Point) -> jax.Array:

@@ -1,5 +1,7 @@
 """From a nearly optimal point to the exact solution on its tight rows."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -13,14 +15,21 @@ _ROUNDS = 4
 _SOLVES = 6
 
 
-def polish(problem: Problem, point: Point, good_enough: jax.Array) -> Verdict:
+class _Polishing(NamedTuple):
+    point: Point
+    best: Verdict
+    rounds_left: jax.Array
+
+
+def polish(problem: Problem, point: Point, good_enough: jax.Array) -> tuple[Verdict, Point]:
     """Newton's method on the optimality conditions, revising the tight set between steps.
 
     Where x or y is not unique the step is the shortest, so it stays inside the optimal face.
+    Returns the best point judged, and the last one as it came.
     """
 
-    def newton(carry: tuple[jax.Array, Point, Verdict]) -> tuple[jax.Array, Point, Verdict]:
-        rounds, (x, y, tight), best = carry
+    def newton(state: _Polishing) -> _Polishing:
+        x, y, tight = state.point
         y = jnp.where(tight, y, problem.nearest_limit(y))
         softness = jnp.where(tight, jnp.zeros_like(y), jnp.inf)
         solve = factor(problem.P, problem.C, softness, epsilon(x) ** 0.65, _SOLVES)
@@ -30,14 +39,12 @@ def polish(problem: Problem, point: Point, good_enough: jax.Array) -> Verdict:
         verdict = judge(problem, Point(x, y, tight), Units())
         wanted = jnp.where(tight, y, y + problem.C.times(x) - problem.b)
         tight = problem.equality | (problem.live & (wanted > 0) & (wanted < problem.upper))
-        best = choose(verdict.residual < best.residual, verdict, best)
-        return rounds + 1, Point(x, y, tight), best
-
-    def running(carry: tuple[jax.Array, Point, Verdict]) -> jax.Array:
-        return (carry[0] < _ROUNDS) & (carry[2].residual > good_enough)
+        best = choose(verdict.residual < state.best.residual, verdict, state.best)
+        rounds_left = jnp.where(best.residual <= good_enough, 0, state.rounds_left - 1)
+        return _Polishing(Point(x, y, tight), best, rounds_left)
 
     x, y, _ = point
     worst = jnp.full((), jnp.inf, x.dtype)
-    return while_loop(
-        running, newton, (jnp.int32(0), point, Verdict(point, worst, x, y, y, worst))
-    )[2]
+    start = _Polishing(point, Verdict(point, worst, x, y, y, worst), jnp.int32(_ROUNDS))
+    end = while_loop(lambda state: state.rounds_left > 0, newton, start)
+    return end.best, end.point

@@ -1,0 +1,68 @@
+"""Time entrants side by side: warmed up, interleaved, and reported by their median."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+_SECONDS_PER_TURN = 0.05
+
+
+class Entrant(NamedTuple):
+    """A solver, ready to run on one workload. Memory is known only for programs that XLA runs."""
+
+    name: str
+    run: Callable[[], Any]
+    compile_seconds: float | None = None
+    peak_bytes: int | None = None
+
+
+def compiled(name: str, function: Callable[..., Any], *args: Any) -> Entrant:
+    """Compile from cold, tracing included."""
+    args = jax.device_put(args)
+    jax.clear_caches()
+    start = time.perf_counter()
+    program = jax.jit(function).lower(*args).compile()
+    seconds = time.perf_counter() - start
+    memory = program.memory_analysis()
+    peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return Entrant(name, lambda: jax.block_until_ready(program(*args)), seconds, peak)
+
+
+def race(
+    title: str, entrants: list[Entrant], reference: np.ndarray, turns: int, accuracy: float
+) -> None:
+    """Print each entrant's figures, and the first one's lead over the fastest accurate peer.
+
+    Each run returns an array like `reference`, with one row per problem.
+    """
+    # The 99th percentile, so that a peer is not ruled out by one unlucky problem.
+    misses = [np.abs(np.asarray(entrant.run()) - reference).max(axis=1) for entrant in entrants]
+    errors = [np.quantile(np.nan_to_num(miss, nan=1e9), 0.99) for miss in misses]
+    samples: list[list[float]] = [[] for _ in entrants]
+    for _ in range(turns):
+        for entrant, sample in zip(entrants, samples, strict=True):
+            sample.append(_seconds(entrant.run) / len(reference))
+    medians = [statistics.median(sample) for sample in samples]
+
+    print(f"\n{title}\n  {'':18}{'µs/problem':>11}{'error':>10}{'compile s':>11}{'peak MB':>9}")
+    for entrant, median, error in zip(entrants, medians, errors, strict=True):
+        seconds = "-" if entrant.compile_seconds is None else f"{entrant.compile_seconds:.1f}"
+        peak = "-" if entrant.peak_bytes is None else f"{entrant.peak_bytes / 1e6:.1f}"
+        print(f"  {entrant.name:18}{median * 1e6:11.2f}{error:10.0e}{seconds:>11}{peak:>9}")
+    peers = list(zip(medians, errors, entrants, strict=True))[1:]
+    accurate = [(median, entrant.name) for median, error, entrant in peers if error <= accuracy]
+    if accurate:
+        median, name = min(accurate)
+        print(f"  ratio {median / medians[0]:.2f}x against {name}", flush=True)
+
+
+def _seconds(run: Callable[[], Any]) -> float:
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < _SECONDS_PER_TURN or not calls:
+        run()
+        calls += 1
+    return elapsed / calls
