@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 _SECONDS_PER_TURN = 0.05
+_KEEP: list[Any] = []
+"""A compiled program does not keep alive the solver that its host callback calls."""
 
 
 class Entrant(NamedTuple):
@@ -26,6 +28,7 @@ def compiled(name: str, function: Callable[..., Any], *args: Any) -> Entrant:
     jax.clear_caches()
     start = time.perf_counter()
     program = jax.jit(function).lower(*args).compile()
+    _KEEP.append(function)
     seconds = time.perf_counter() - start
     memory = program.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes

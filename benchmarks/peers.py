@@ -15,7 +15,7 @@ import numpy as np
 import piqp
 import qpax
 
-from benchmarks.checks import Program
+from benchmarks.checks import Program, clarabel_solution
 from benchmarks.harness import Entrant, compiled
 
 _DAQP_EQUALITY = 5
@@ -49,6 +49,29 @@ def differentiators(batch: Program, gradient: Callable[..., Any]) -> Iterator[En
         )
     if "P" in batch:
         yield compiled("qpax", gradient(_qpax_layer), batch)
+
+
+def reference(batch: Program) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each x, and the inverse of its KKT matrix: Clarabel names the tight rows, NumPy solves."""
+    solutions, inverses = [], []
+    full = spread(batch)
+    for P, q, A, b, G, h in zip(*(full[name] for name in "PqAbGh"), strict=True):
+        found = clarabel_solution({"P": P, "q": q, "A": A, "b": b, "G": G, "h": h})
+        tight = np.array(found.z) > np.array(found.s)
+        tight[: len(b)] = True
+        rows = np.vstack([A, G]) * tight[:, None]
+        inverse = np.linalg.pinv(
+            np.block([[P, rows.T], [rows, -np.diag(~tight * 1.0)]]), hermitian=True
+        )
+        inverses.append(inverse[: len(q)])
+        solutions.append(inverses[-1] @ np.concatenate([-q, np.append(b, h) * tight]))
+    return np.array(solutions), inverses
+
+
+def reference_gradient(batch: Program) -> np.ndarray:
+    """The gradient of ½‖x‖² in h."""
+    m = batch["h"].shape[1]
+    return np.array([x @ inverse[:, -m:] for x, inverse in zip(*reference(batch), strict=True)])
 
 
 def _daqp(full: Program, linear: bool) -> Callable[[], np.ndarray]:

@@ -6,6 +6,7 @@ An accelerator wants the whole batch at once. None of this has a reverse mode, s
 beneath a derivative rule.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,11 +20,12 @@ from convexa.core.control import choose, repeat, vary_alike, when
 
 T = TypeVar("T")
 
-_CHUNK_BYTES = 2**21
-"""Matrices prepared together: enough to share among threads, few enough to stay in cache."""
+_CHUNK_LENGTH = 256
+_CHUNK_BYTES = 2**22
+"""The input taken together: enough to share among threads, and little enough to stay in cache."""
 
-_TINY_BYTES = 2**12
-"""Below this, preparing a problem's matrices costs less than storing the result."""
+_KERNEL_BYTES = 2**17
+"""A loop that fills no larger array than this compiles to one kernel, up to ten times faster."""
 
 
 def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
@@ -36,45 +38,23 @@ def one_by_one(function: Callable[..., T]) -> Callable[..., T]:
     return _with_layout(function, lambda size, batched, *args: _map(function, size, batched, args))
 
 
-def prepared_in_chunks(
-    prepare: Callable[[Any], Any], finish: Callable[[Any, Any, Any], T]
+def in_chunks(
+    prepare: Callable[[Any], Any], finish: Callable[[Any, Any], T]
 ) -> Callable[[Any, Any], T]:
-    """`(matrices, rest) -> finish(prepare(matrices), matrices, rest)`, laid out for `vmap`.
+    """`(matrices, rest) -> finish(prepare(matrices), rest)`, whose `vmap` goes a chunk at a time.
 
-    `prepare` is straight-line linear algebra: it runs once if the batch shares the matrices, and
-    else on a chunk at a time, which uses every core. `finish` iterates, one problem at a time.
+    If the batch shares the matrices, they are prepared once.
     """
     prepare, finish = jax.jit(prepare), jax.jit(finish)
 
     def whole(matrices: Any, rest: Any) -> T:
-        return finish(prepare(matrices), matrices, rest)
+        return finish(prepare(matrices), rest)
 
     def layout(size: int, batched: Any, matrices: Any, rest: Any) -> T:
-        if not any(jax.tree.leaves(batched[0])):
-            shared = prepare(matrices)
-            return _map(lambda *args: finish(shared, *args), size, batched, (matrices, rest))
-        one = jax.eval_shape(lambda: _element(matrices, batched[0], 0))
-        nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
-        if nbytes <= _TINY_BYTES:
-            return _map(whole, size, batched, (matrices, rest))
-        chunks = math.ceil(size / max(1, _CHUNK_BYTES // nbytes))
-        length = math.ceil(size / chunks)
-
-        def solve_chunk(chunk: jax.Array, results: T) -> T:
-            start = jnp.minimum(chunk * length, size - length)  # The last chunk overlaps.
-            some = _on_batched(
-                lambda leaf: lax.dynamic_slice_in_dim(leaf, start, length), matrices, batched[0]
-            )
-            prepared = jax.vmap(prepare, [_axes(batched[0])])(some)
-
-            def solve_one(i: jax.Array, results: T) -> T:
-                ready = jax.tree.map(lambda leaf: take(leaf, i), prepared)
-                result = finish(ready, *_element((matrices, rest), batched, start + i))
-                return _store(results, result, start + i)
-
-            return repeat(length, solve_one, results)
-
-        return repeat(chunks, solve_chunk, _blank(whole, size, batched, (matrices, rest)))
+        if any(jax.tree.leaves(batched[0])):
+            return _map_chunks(whole, size, batched, (matrices, rest))
+        shared = prepare(matrices)
+        return _map_chunks(lambda rest: finish(shared, rest), size, batched[1:], (rest,))
 
     return _with_layout(whole, layout)
 
@@ -149,6 +129,26 @@ def _map(function: Callable[..., T], size: int, batched: Any, args: tuple[Any, .
         return _store(results, function(*_element(args, batched, i)), i)
 
     return repeat(size, solve_one, _blank(function, size, batched, args))
+
+
+def _map_chunks(function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:
+    leaves = zip(jax.tree.leaves(args), jax.tree.leaves(batched), strict=True)
+    read = sum(leaf.size * leaf.dtype.itemsize for leaf, flag in leaves if flag)
+    blank = _blank(function, size, batched, args)
+    written = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(blank))
+    chunks = max(size / _CHUNK_LENGTH, read / _CHUNK_BYTES, written / _KERNEL_BYTES)
+    length = math.ceil(size / math.ceil(chunks))
+    at_once = jax.vmap(function, _axes(batched), axis_size=length)
+    if length == size:
+        return at_once(*args)
+
+    def solve_chunk(chunk: jax.Array, results: T) -> T:
+        start = jnp.minimum(chunk * length, size - length)  # The last chunk overlaps.
+        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
+        paste = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(paste, results, at_once(*_on_batched(cut, args, batched)))
+
+    return repeat(math.ceil(size / length), solve_chunk, blank)
 
 
 def _blank(function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:

@@ -14,7 +14,7 @@ from convexa.core.control import repeat
 T = TypeVar("T")
 
 _SMALL_ORDER = 16
-"""Up to this order a loop in XLA factors a matrix in less time than a call to LAPACK."""
+"""Up to this order plain loops multiply and factor matrices faster than a call to a library."""
 
 ROW_GROUP = 4
 """Rows that `combine_rows` adds per trip. A matrix's row count must be a multiple of it."""
@@ -22,12 +22,25 @@ ROW_GROUP = 4
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`. GPUs and TPUs round the operands unless asked not to."""
+    if a.ndim == b.ndim == 2 and 0 < len(b) <= _SMALL_ORDER:
+        return sum((a[:, k, None] * b[k] for k in range(1, len(b))), a[:, :1] * b[0])
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def diagonal(matrix: jax.Array) -> jax.Array:
+    """The diagonal as a strided slice, which traces and compiles faster than `jnp.diagonal`."""
+    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
 def largest(array: jax.Array, axis: int | None = None) -> jax.Array:
     """The largest magnitude, which is zero for an empty array."""
     return jnp.max(jnp.abs(array), axis=axis, initial=0)
+
+
+def clamp(array: jax.Array, low: jax.Array | float, high: jax.Array | float) -> jax.Array:
+    """`jnp.clip` in two instructions: XLA's minimum and maximum spend a dozen on NaN and −0."""
+    raised = jnp.where(low > array, low, array)
+    return jnp.where(high < raised, high, raised)
 
 
 def reciprocal(array: jax.Array, at_zero: jax.Array | float = 1.0) -> jax.Array:
@@ -46,34 +59,35 @@ def _lapack(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def inverse_cholesky(matrix: jax.Array) -> jax.Array:
-    """The lower triangle R with R·matrix·Rᵀ = I. Not finite unless the matrix is definite."""
-    if len(matrix) > _SMALL_ORDER:
-        return _invert_factor(matrix)
+    """The upper triangle T with Tᵀ·matrix·T = I. Not finite unless the matrix is definite."""
     order = len(matrix)
+    if order > _SMALL_ORDER:
+        return _invert_factor(matrix)
     index = jnp.arange(order, dtype=jnp.int32)
 
     def eliminate(k: jax.Array, work: jax.Array) -> jax.Array:
-        # Left of the diagonal `work` builds R, and from the diagonal on it holds what remains.
+        # Left of the diagonal `work` builds Tᵀ, and from the diagonal on it holds what remains.
         row = take(work, k)
         scale = lax.rsqrt(take(row, k))
         pivot_row = jnp.where(index == k, 1, row) * scale
         rest = jnp.where((index == k)[None, :], 0, work) - jnp.outer(row * scale, pivot_row)
         return put(jnp.where((index > k)[:, None], rest, work), k, pivot_row)
 
-    return jnp.tril(repeat(order, eliminate, matrix)) if order else matrix
+    return jnp.tril(repeat(order, eliminate, matrix)).T if order else matrix
 
 
 @_lapack
 def _invert_factor(matrix: jax.Array) -> jax.Array:
-    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    # LAPACK stores by columns, so these two transposes save two copies.
+    factor = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+    return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True).T
 
 
 @_lapack
 def is_positive_definite(matrix: jax.Array) -> jax.Array:
     """Whether a symmetric matrix has a Cholesky factor."""
-    return jnp.all(jnp.diagonal(lax.linalg.cholesky(matrix, symmetrize_input=False)) > 0)
+    return jnp.all(diagonal(lax.linalg.cholesky(matrix, symmetrize_input=False)) > 0)
 
 
 @_lapack
@@ -131,5 +145,15 @@ def best_candidate(
     urgent_bit = 1 << 30
     bits = lax.bitcast_convert_type(jnp.abs(score).astype(jnp.float32), jnp.int32) >> 1
     key = (bits & ~index_mask) | index
-    best = jnp.max(jnp.where(urgent, key | urgent_bit, jnp.where(eligible, key, -1)))
+    best = _maximum(jnp.where(urgent, key | urgent_bit, jnp.where(eligible, key, -1)))
     return jnp.maximum(best, 0) & index_mask, best >= 0, best >= urgent_bit
+
+
+def _maximum(keys: jax.Array) -> jax.Array:
+    """XLA splits a reduction over more than 32 entries into scalar windows; two axes vectorise."""
+    if len(keys) <= 32:
+        return jnp.max(keys, initial=-1)
+    whole = len(keys) // 8 * 8
+    keys = lax.optimization_barrier(keys)
+    lanes = jnp.max(keys[:whole].reshape(-1, 8), axis=0)
+    return jnp.max(jnp.maximum(lanes, keys[-8:]))

@@ -27,7 +27,7 @@ def infeasibility(problem: Problem, y: jax.Array) -> tuple[jax.Array, jax.Array]
     """Clean up row weights y, and measure how well they show Cᵀy = 0 with bᵀy < 0."""
     hard = problem.upper == jnp.inf
     y = _normalised(jnp.where(hard, jnp.maximum(y, problem.lower), 0))
-    terms = problem.C.magnitudes().weighted_by(jnp.abs(y))
+    terms = problem.C.column_terms(y)
     return y, _defect(problem.C.weighted_by(y), terms, problem.b * y)
 
 
@@ -36,7 +36,7 @@ def unboundedness(problem: Problem, ray: jax.Array) -> tuple[jax.Array, jax.Arra
     ray = _normalised(ray)
     Cd = problem.C.times(ray)
     error = jnp.where(problem.soft, 0, problem.wrong_side(Cd, jnp.zeros_like(Cd)))
-    terms = problem.C.magnitudes().times(jnp.abs(ray))
+    terms = problem.C.row_terms(ray)
     if problem.P is not None:
         size = jnp.maximum(largest(problem.P), jnp.finfo(ray.dtype).tiny)
         error = jnp.concatenate([error, dot(problem.P, ray) / size])

@@ -1,17 +1,17 @@
 """A program's optimality conditions, stated for the implicit rule."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from convexa.core.batching import one_by_one, where_needed
+from convexa.core.batching import in_chunks, where_needed
 from convexa.core.implicit import finite_part, implicit_root, optimal_value
 from convexa.core.status import has_answer
 from convexa.programs import sensitivity
 from convexa.programs.central_path import barrier_slack
-from convexa.programs.data import Data, standard_form, standard_matrices
+from convexa.programs.data import Data, Matrices, standard_form, standard_matrices
 from convexa.programs.newton_system import Pair
 from convexa.programs.problem import Outcome, Problem
 
@@ -80,13 +80,8 @@ def _inverse(root: Pair, inputs: Inputs, states: _RowStates) -> Callable[[Pair],
     (data, mu), (tight, _, found) = inputs, states
     signs = data.signs()
 
-    def factor(matrices: Any, tight: jax.Array) -> sensitivity.RangeSpace:
-        return sensitivity.factor_regular(*standard_matrices(matrices, signs), tight)
-
-    def regular(
-        factors: sensitivity.RangeSpace, matrices: Any, rhs: Pair
-    ) -> tuple[Pair, jax.Array]:
-        return sensitivity.solve_regular(factors, *standard_matrices(matrices, signs), *rhs)
+    def factor(args: tuple[Matrices, jax.Array]) -> sensitivity.RangeSpace:
+        return sensitivity.factor_regular(*standard_matrices(args[0], signs), args[1])
 
     def general(args: tuple[Inputs, jax.Array, jax.Array, Pair]) -> Pair:
         (data, mu), y, tight, rhs = args
@@ -98,12 +93,13 @@ def _inverse(root: Pair, inputs: Inputs, states: _RowStates) -> Callable[[Pair],
         softness = jnp.where(tight, softness, jnp.inf)
         return sensitivity.solve_minimum_norm(problem, softness, *rhs, smooth=mu is not None)
 
-    factors = one_by_one(factor)(data.matrices(), tight) if mu is None else None
-
     def solve(rhs: Pair) -> Pair:
-        quick, done = jax.tree.map(jnp.zeros_like, rhs), jnp.bool(False)
-        if factors is not None:
-            quick, done = one_by_one(regular)(factors, data.matrices(), rhs)
+        if mu is None:
+            quick, done = in_chunks(factor, sensitivity.solve_regular)(
+                (data.matrices(), tight), rhs
+            )
+        else:
+            quick, done = jax.tree.map(jnp.zeros_like, rhs), jnp.bool(False)
         dx, dy = where_needed(found & ~done, general, (inputs, root[1], tight, rhs), quick)
         return jnp.where(found, dx, 0), jnp.where(tight, dy, -rhs[1])
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from convexa.core.batching import one_by_one, prepared_in_chunks, where_needed
+from convexa.core.batching import in_chunks, one_by_one, where_needed
 from convexa.core.control import choose
-from convexa.core.dense import epsilon, is_positive_definite, largest, reciprocal
+from convexa.core.dense import diagonal, epsilon, is_positive_definite, largest, reciprocal
 from convexa.core.loop import Log, final_status
 from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs import active_set, central_path, certificates, interior_point
@@ -60,7 +60,7 @@ def _search(data: Data, options: Options, log: Log) -> Result:
         assert P is not None
         return (P, C), active_set.prepare(P, C)
 
-    def finish(ready: Any, _: Any, rest: tuple[Data, Options, Log]) -> Result:
+    def finish(ready: Any, rest: tuple[Data, Options, Log]) -> Result:
         (matrices, prepared), (data, options, log) = ready, rest
         problem = standard_form(data, matrices).decide_empty_rows(prepared.empty_rows)
         guess = None if options.warm is None else options.warm.tight
@@ -70,7 +70,7 @@ def _search(data: Data, options: Options, log: Log) -> Result:
         return outcome, Proof(weights, jnp.zeros_like(problem.q)), log
 
     vectors = data._replace(P=None, A=None, G=None)  # type: ignore[arg-type]
-    return prepared_in_chunks(prepare, finish)(data.matrices(), (vectors, options, log))
+    return in_chunks(prepare, finish)(data.matrices(), (vectors, options, log))
 
 
 def _with_empty_rows_decided(data: Data) -> Problem:
@@ -131,8 +131,8 @@ def _is_convex(problem: Problem) -> jax.Array:
     """Whether P, scaled to a unit diagonal, is semidefinite but for rounding error."""
     if problem.P is None:
         return jnp.bool(True)
-    diagonal, eps = jnp.abs(jnp.diagonal(problem.P)), epsilon(problem.P)
-    scale = jnp.sqrt(reciprocal(jnp.maximum(diagonal, eps * largest(diagonal))))
+    sizes, eps = jnp.abs(diagonal(problem.P)), epsilon(problem.P)
+    scale = jnp.sqrt(reciprocal(jnp.maximum(sizes, eps * largest(sizes))))
     unit = scale[:, None] * problem.P * scale
     shift = max(1e-9, 16 * eps) * jnp.maximum(largest(jnp.sum(jnp.abs(unit), axis=1)), 1)
     return is_positive_definite(unit + shift * jnp.eye(len(unit), dtype=unit.dtype))

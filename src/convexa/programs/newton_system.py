@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core.control import repeat
-from convexa.core.dense import dot, epsilon, lu_factor, lu_solve
+from convexa.core.dense import diagonal, dot, epsilon, lu_factor, lu_solve
 from convexa.programs.problem import Rows
 
 Pair: TypeAlias = tuple[jax.Array, jax.Array]
@@ -33,20 +33,20 @@ def factor(
     present = softness < jnp.inf
     dense_softness, *bound_softness = C.split(softness + shift)
     bounds = list(zip(C.diagonals, bound_softness, strict=True))
-    diagonal = sum((d * d / w for d, w in bounds), jnp.full(n, shift, softness.dtype))
+    on_diagonal = sum((d * d / w for d, w in bounds), jnp.full(n, shift, softness.dtype))
     kept = C.split(present)[0]
     dense = jnp.where(kept[:, None], C.dense, 0)
 
     solve_dense: Solve
     if P is None and n > m:
         # With a diagonal in both corners, variables can be eliminated just as rows are.
-        swapped = _reduce(jnp.diag(jnp.where(kept, dense_softness, 1)), -dense.T, diagonal)
+        swapped = _reduce(jnp.diag(jnp.where(kept, dense_softness, 1)), -dense.T, on_diagonal)
 
         def solve_dense(top: jax.Array, bottom: jax.Array) -> Pair:
             dy, dx = swapped(-bottom, -top)
             return dx, dy
     else:
-        corner = jnp.diag(diagonal) if P is None else P + jnp.diag(diagonal)
+        corner = jnp.diag(on_diagonal) if P is None else P + jnp.diag(on_diagonal)
         solve_dense = _reduce(corner, dense, dense_softness)
 
     def solve_shifted(top: jax.Array, bottom: jax.Array) -> Pair:
@@ -84,7 +84,7 @@ def _reduce(corner: jax.Array, rows: jax.Array, softness: jax.Array) -> Solve:
     stiffness = (1 / jnp.maximum(softness, epsilon(rows) ** 0.5)).at[kept].set(0)
     added = dot(rows.T, stiffness[:, None] * rows)
     # The shift must outweigh the rounding error of what is added, or a pivot could be zero.
-    corner += added + jnp.diag(4 * epsilon(rows) * jnp.diagonal(added))
+    corner += added + jnp.diag(4 * epsilon(rows) * diagonal(added))
     solve_kept = _factor_whole(corner, rows[kept], softness[kept])
 
     def solve(top: jax.Array, bottom: jax.Array) -> Pair:
@@ -98,7 +98,7 @@ def _factor_whole(corner: jax.Array, rows: jax.Array, softness: jax.Array) -> So
     other = jnp.diag(jnp.where(softness < jnp.inf, -softness, -1))
     matrix = jnp.block([[corner, rows.T], [rows, other]])
     # An equation with a huge diagonal entry must not be the pivot of any other column.
-    damp = lax.rsqrt(jnp.maximum(jnp.abs(jnp.diagonal(matrix)), 1))
+    damp = lax.rsqrt(jnp.maximum(jnp.abs(diagonal(matrix)), 1))
     factors = lu_factor(damp[:, None] * matrix * damp)
 
     def solve(top: jax.Array, bottom: jax.Array) -> Pair:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from convexa.core.dense import dot, epsilon, largest
+from convexa.core.dense import diagonal, dot, epsilon, largest
 from convexa.core.inputs import default_tol
 from convexa.programs.problem import Point, Problem
 
@@ -88,9 +88,8 @@ def judge(problem: Problem, point: Point, units: Units) -> Verdict:
 
 def term_sizes(problem: Problem, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     """|C||x| and |P||x| + |C|ᵀ|y|: what Cx and Px + Cᵀy would be with no cancellation."""
-    C = problem.C.magnitudes()
     curvature = 0 if problem.P is None else dot(jnp.abs(problem.P), jnp.abs(x))
-    return C.times(jnp.abs(x)), curvature + C.weighted_by(jnp.abs(y))
+    return problem.C.row_terms(x), curvature + problem.C.column_terms(y)
 
 
 def relative_error(
@@ -120,7 +119,7 @@ def _curvature_and_reach(problem: Problem, units: Units) -> tuple[jax.Array | fl
     """P's largest entry, and how far the objective alone pulls any one variable."""
     if problem.P is None:
         return 0.0, 0.0
-    curvature = jnp.diagonal(problem.P) * units.column
+    curvature = diagonal(problem.P) * units.column
     return largest(curvature * units.column), largest(
         jnp.where(curvature > 0, problem.q / curvature, 0)
     )

@@ -33,12 +33,18 @@ class Rows(NamedTuple):
     def weighted_by(self, y: jax.Array) -> jax.Array:
         """Cᵀy."""
         first, *rest = self.split(y)
-        bounds = (d * part for d, part in zip(self.diagonals, rest, strict=True))
-        return sum(bounds, dot(first, self.dense))
+        return sum(map(jnp.multiply, self.diagonals, rest), dot(first, self.dense))
 
-    def magnitudes(self) -> "Rows":
-        """|C|, entry by entry."""
-        return jax.tree.map(jnp.abs, self)
+    def row_terms(self, x: jax.Array) -> jax.Array:
+        """|C||x|: what Cx would be with no cancellation."""
+        bounds = (jnp.abs(d * x) for d in self.diagonals)
+        return jnp.concatenate([dot(jnp.abs(self.dense), jnp.abs(x)), *bounds])
+
+    def column_terms(self, y: jax.Array) -> jax.Array:
+        """|C|ᵀ|y|."""
+        first, *rest = self.split(y)
+        bounds = map(jnp.abs, map(jnp.multiply, self.diagonals, rest))
+        return sum(bounds, dot(jnp.abs(first), jnp.abs(self.dense)))
 
     def sizes(self, column: jax.Array) -> jax.Array:
         """The largest magnitude in each row of C·diag(column)."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.sparse.linalg import cg
 
 from convexa.core.control import repeat
-from convexa.core.dense import dot, largest, reciprocal
+from convexa.core.dense import diagonal, dot, largest, reciprocal
 from convexa.programs.problem import Point, Problem
 
 _RUIZ_PASSES = 8
@@ -45,7 +45,7 @@ def equilibrate(problem: Problem, forget_units: jax.Array) -> Scaling:
     Equilibrium is not unique, and Ruiz's iteration stops at one near its start. With
     `forget_units` it starts from a point that does not depend on the caller's units at all.
     """
-    curvature = jnp.zeros_like(problem.q) if problem.P is None else jnp.abs(jnp.diagonal(problem.P))
+    curvature = jnp.zeros_like(problem.q) if problem.P is None else jnp.abs(diagonal(problem.P))
     live = problem.C.split(problem.live)[0]
     matrix = jnp.vstack(
         [jnp.where(live[:, None], jnp.abs(problem.C.dense), 0), jnp.sqrt(curvature)]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core.control import repeat
-from convexa.core.dense import dot, epsilon, inverse_cholesky, largest, reciprocal, svd
+from convexa.core.dense import diagonal, dot, epsilon, inverse_cholesky, largest, reciprocal, svd
 from convexa.programs import newton_system
 from convexa.programs.newton_system import Pair
 from convexa.programs.problem import Problem, Rows
@@ -26,15 +26,18 @@ class RangeSpace(NamedTuple):
     """Cholesky factors for the usual case: P definite or a vertex, and independent tight rows.
 
     Attributes:
-        R: The inverse Cholesky factor of P, or of a stand-in at a linear program's vertex.
+        T: The inverse Cholesky factor of P, or of a stand-in at a linear program's vertex.
         rows: The indices of the tight rows, padded out of range.
-        W: Those rows of C·Rᵀ, times `scale`, which gives them length one.
+        chosen: Those rows of C.
+        W: Those rows of C·T, times `scale`, which gives them length one.
         S: The inverse Cholesky factor of W·Wᵀ.
         usable: Whether this is the usual case.
     """
 
-    R: jax.Array
+    P: jax.Array | None
+    T: jax.Array
     rows: jax.Array
+    chosen: jax.Array
     W: jax.Array
     scale: jax.Array
     S: jax.Array
@@ -49,18 +52,18 @@ def factor_regular(P: jax.Array | None, C: Rows, tight: jax.Array) -> RangeSpace
     rows = jnp.sum(rank <= slots[:, None], axis=1, dtype=jnp.int32)
     count, chosen = jnp.sum(tight), C.select(rows)
     if P is None:
-        R = jnp.diag(reciprocal(largest(chosen, axis=0)))
-        usable, W = count == n, chosen * jnp.diagonal(R)
+        T = jnp.diag(reciprocal(largest(chosen, axis=0)))
+        usable, W = count == n, chosen * diagonal(T)
     else:
-        R = inverse_cholesky(P)
+        T = inverse_cholesky(P)
         usable, W = (
-            (count <= n) & _is_clear(jnp.diagonal(R) ** 2 * jnp.diagonal(P)),
-            dot(chosen, R.T),
+            (count <= n) & _is_clear(diagonal(T) ** 2 * diagonal(P)),
+            dot(chosen, T),
         )
     scale = reciprocal(jnp.sqrt(jnp.sum(W * W, axis=1)))
     W = scale[:, None] * W
     S = inverse_cholesky(dot(W, W.T) + jnp.diag(rows == m).astype(W.dtype))
-    return RangeSpace(R, rows, W, scale, S, usable & _is_clear(jnp.diagonal(S) ** 2))
+    return RangeSpace(P, T, rows, chosen, W, scale, S, usable & _is_clear(diagonal(S) ** 2))
 
 
 def _is_clear(inverse_pivots: jax.Array) -> jax.Array:
@@ -68,20 +71,17 @@ def _is_clear(inverse_pivots: jax.Array) -> jax.Array:
     return jnp.all(inverse_pivots < epsilon(inverse_pivots) ** -0.6)
 
 
-def solve_regular(
-    factors: RangeSpace, P: jax.Array | None, C: Rows, top: jax.Array, bottom: jax.Array
-) -> tuple[Pair, jax.Array]:
+def solve_regular(factors: RangeSpace, rhs: Pair) -> tuple[Pair, jax.Array]:
     """Solve and refine. Returns the solution, and whether it converged."""
-    R, rows, W, scale, S, usable = factors
-    chosen = C.select(rows)
+    (P, T, rows, chosen, W, scale, S, usable), (top, bottom) = factors, rhs
     target = bottom.at[rows].get(mode="fill", fill_value=0)
 
     def refine(_: jax.Array, carry: Any) -> Any:
         dx, dy, r_top, r_bottom = carry[:4]
-        pull = dot(R, r_top)
-        step_y = dot(dot(S, dot(W, pull) - scale * r_bottom), S)
+        pull = dot(r_top, T)
+        step_y = dot(S, dot(dot(W, pull) - scale * r_bottom, S))
         step_x = pull - dot(step_y, W)
-        dx, dy = dx + dot(step_x, R), dy + scale * step_y
+        dx, dy = dx + dot(T, step_x), dy + scale * step_y
         r_top = top - dot(dy, chosen) - (0 if P is None else dot(P, dx))
         size = jnp.maximum(largest(step_x), largest(step_y))
         return dx, dy, r_top, target - dot(chosen, dx), size, jnp.maximum(size, carry[5])
@@ -104,7 +104,7 @@ def solve_minimum_norm(
     row = _dead_zone(reciprocal(problem.C.sizes(column)), softness < jnp.inf)
     C = problem.C.scaled(row, column).matrix()
     cost = (
-        reciprocal(largest(jnp.diagonal(problem.P) * column**2), cost)
+        reciprocal(largest(diagonal(problem.P) * column**2), cost)
         if problem.P is not None
         else cost
     )

@@ -77,7 +77,7 @@ def _warm_start(data: Data, x: jax.Array, dual: Dual | None) -> Point:
     problem = standard_form(data)
     if dual is None:
         y, slack = jnp.zeros_like(problem.b), problem.b - problem.C.times(x)
-        size = problem.C.magnitudes().times(jnp.abs(x)) + jnp.abs(problem.b)
+        size = problem.C.row_terms(x) + jnp.abs(problem.b)
         tight = slack <= epsilon(x) ** 0.5 * size
     else:
         y = stack_rows(data, dual)

@@ -1,6 +1,6 @@
 """The active-set method's tableau, in product form.
 
-With R·P·Rᵀ = I and W = C·Rᵀ, raising the multipliers by Δy lowers Cx − b by M·Δy, where M = W·Wᵀ.
+With Tᵀ·P·T = I and W = C·T, raising the multipliers by Δy lowers Cx − b by M·Δy, where M = W·Wᵀ.
 The tableau is M swept on the tight rows S: it holds −M_SS⁻¹, M_NS·M_SS⁻¹ and the Schur complement.
 Each sweep subtracts a rank-one term. Storing the terms, and building only the column that a step
 needs, costs O(rows × sweeps) a step where updating the tableau would cost O(rows²).
@@ -23,13 +23,13 @@ class Whitened(NamedTuple):
     """The constraints in coordinates where the objective's curvature is the identity.
 
     Attributes:
-        R: The inverse Cholesky factor of the curvature.
-        W: diag(scale)·C·Rᵀ, whose rows have length one.
+        T: The inverse Cholesky factor of the curvature.
+        W: diag(scale)·C·T, whose rows have length one.
         scale: What that takes.
         gram: W·Wᵀ, if it is stored.
     """
 
-    R: jax.Array
+    T: jax.Array
     W: jax.Array
     scale: jax.Array
     gram: jax.Array | None
@@ -37,19 +37,20 @@ class Whitened(NamedTuple):
 
 def whiten(curvature: jax.Array, C: Rows) -> Whitened:
     """Factor the matrices. The result is not finite unless the curvature is definite."""
-    R = inverse_cholesky(curvature)
-    W = jnp.concatenate([dot(C.dense, R.T), *(d[:, None] * R.T for d in C.diagonals)])
+    T = inverse_cholesky(curvature)
+    W = jnp.concatenate([dot(C.dense, T), *(d[:, None] * T for d in C.diagonals)])
     scale = reciprocal(jnp.sqrt(jnp.sum(W * W, axis=1)))
     W = scale[:, None] * W
-    return Whitened(R, W, scale, dot(W, W.T) if len(W) <= _STORED_GRAM * len(R) else None)
+    return Whitened(T, W, scale, dot(W, W.T) if len(W) <= _STORED_GRAM * len(T) else None)
 
 
 class Tableau(NamedTuple):
-    """M − Σ weights[k]·terms[k]·terms[k]ᵀ over the first `used` terms."""
+    """M − Σ weights[k]·terms[k]·terms[k]ᵀ over the `used` terms, and that matrix's diagonal."""
 
     terms: jax.Array
     weights: jax.Array
     used: jax.Array
+    diagonal: jax.Array
 
     @classmethod
     def empty(cls, whitened: Whitened) -> Self:
@@ -57,7 +58,7 @@ class Tableau(NamedTuple):
         m, n = whitened.W.shape
         room = (2 * min(m, n) + 8) // ROW_GROUP * ROW_GROUP
         zeros = jnp.zeros((room, m), whitened.W.dtype)
-        return cls(zeros, zeros[:, 0], jnp.int32(0))
+        return cls(zeros, zeros[:, 0], jnp.int32(0), jnp.ones(m, zeros.dtype))
 
     @property
     def full(self) -> jax.Array:
@@ -71,15 +72,21 @@ class Tableau(NamedTuple):
         return combine_rows(start, self.weights, self.terms, j, self.used)
 
     def swept(
-        self, column: jax.Array, is_j: jax.Array, pivot: jax.Array, really: jax.Array
+        self, column: jax.Array, j: jax.Array, pivot: jax.Array, really: jax.Array
     ) -> "Tableau":
         """Make row j tight if its pivot is positive and loose if negative, if `really`.
 
         With pivot ∓ 1 in place j, one rank-one term is the whole sweep, but for ±2 at (j, j).
         """
-        term = jnp.where(is_j, pivot - jnp.sign(pivot), column)
+        term = put(column, j, jnp.where(pivot > 0, pivot - 1, pivot + 1))
+        weight = jnp.where(really, 1 / pivot, 0)
         return Tableau(
             put(self.terms, self.used, term),
-            put(self.weights, self.used, jnp.where(really, 1 / pivot, 0)),
+            put(self.weights, self.used, weight),
             self.used + really,
+            self.diagonal - weight * term * term,
         )
+
+    def last_column(self) -> jax.Array:
+        """The column of the last call to `swept`, but for its entry j, if that made no sweep."""
+        return take(self.terms, self.used)
