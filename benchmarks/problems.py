@@ -1,4 +1,4 @@
-"""Random programs. The hard ones are built around their answer, so no solver is needed to know it."""
+"""Random programs. The hard ones are built around a known answer."""
 
 from typing import NamedTuple
 

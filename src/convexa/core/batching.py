@@ -29,7 +29,12 @@ _KERNEL_BYTES = 2**17
 
 
 def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
-    """Choose between two ways to compute the same thing, when the program is compiled."""
+    """Choose between two ways to compute the same thing. Each is right on every device.
+
+    With no accelerator present only the first is traced, which saves a fifth of the first call.
+    """
+    if jax.default_backend() == "cpu":
+        return cpu()
     return lax.platform_dependent(cpu=cpu, default=accelerator)
 
 

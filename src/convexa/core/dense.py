@@ -76,6 +76,11 @@ def inverse_cholesky(matrix: jax.Array) -> jax.Array:
     return jnp.tril(repeat(order, eliminate, matrix)).T if order else matrix
 
 
+def is_well_pivoted(matrix: jax.Array, inverse_factor: jax.Array, power: float) -> jax.Array:
+    """Whether each Cholesky pivot is at least epsilon**power of its diagonal entry."""
+    return jnp.all(diagonal(inverse_factor) ** 2 * diagonal(matrix) < epsilon(matrix) ** -power)
+
+
 @_lapack
 def _invert_factor(matrix: jax.Array) -> jax.Array:
     # LAPACK stores by columns, so these two transposes save two copies.

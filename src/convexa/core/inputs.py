@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -101,10 +100,6 @@ def vector_length(name: str, array: Any) -> int:
         hint = "; flatten a column, or use jax.vmap for a batch" if np.ndim(array) else ""
         raise ValueError(f"{name} must be a vector, but has shape {np.shape(array)}{hint}")
     return len(array)
-
-
-def on_automatic_axes(function: Callable[..., Any], *args: Any, **static: Any) -> Any:
-    return function(*args, **static)
 
 
 def default_tol(dtype: DTypeLike) -> float:

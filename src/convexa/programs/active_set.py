@@ -1,8 +1,11 @@
-"""A dual active-set method, for a positive definite objective.
+"""A dual active-set method, for a positive definite or a linear objective.
 
 A round builds a fresh tableau, searches it, and then measures the true residuals. The next round,
 if one is needed, starts from those residuals and that tight set. So one mechanism serves for warm
 starts, for a tableau that has filled up, and for iterative refinement.
+
+A linear objective borrows a faint curvature. Each round is then a proximal step, and those reach a
+linear program's exact solution in finitely many: usually one finds x and the next corrects y.
 """
 
 from typing import Any, NamedTuple
@@ -11,8 +14,16 @@ import jax
 import jax.numpy as jnp
 
 from convexa.core.batching import one_by_one
-from convexa.core.control import while_loop
-from convexa.core.dense import diagonal, dot, largest, reciprocal
+from convexa.core.control import repeat, while_loop
+from convexa.core.dense import (
+    diagonal,
+    dot,
+    epsilon,
+    inverse_cholesky,
+    is_well_pivoted,
+    largest,
+    reciprocal,
+)
 from convexa.core.loop import Log, Snapshot, iterate
 from convexa.core.status import Status, first_status
 from convexa.programs.optimality import Units, Verdict, good_enough, judge, rounding
@@ -21,6 +32,7 @@ from convexa.programs.search import Rules, Search
 from convexa.programs.tableau import Whitened, whiten
 
 _REFINEMENTS = 3
+_PROXIMAL_STEPS = 5
 _STEPS_PER_ROW = 10
 
 
@@ -32,26 +44,64 @@ class Prepared(NamedTuple):
     empty_rows: jax.Array
 
 
-def prepare(P: jax.Array, C: Rows) -> Prepared:
+def prepare(P: jax.Array | None, C: Rows) -> Prepared:
     """Factor the matrices."""
-    column = jax.lax.rsqrt(diagonal(P))
+    column = _balanced_columns(C) if P is None else jax.lax.rsqrt(diagonal(P))
     sizes = C.row_terms(column)
-    return Prepared(whiten(P, C), Units(reciprocal(sizes), column), sizes == 0)
+    whitened = whiten(column if P is None else inverse_cholesky(P), C)
+    if P is not None:  # Rounding can let a singular P through; NaN ends its search at once.
+        definite = is_well_pivoted(P, whitened.T, power=0.75)
+        whitened = whitened._replace(scale=jnp.where(definite, whitened.scale, jnp.nan))
+    return Prepared(whitened, Units(reciprocal(sizes), column, guessed=P is None), sizes == 0)
+
+
+def _balanced_columns(C: Rows) -> jax.Array:
+    """A few of Sinkhorn's passes. Bounds say nothing about a variable's units without their b."""
+    sizes = jnp.abs(C.dense)
+
+    def balance(_: jax.Array, column: jax.Array) -> jax.Array:
+        return reciprocal(dot(reciprocal(dot(sizes, column)), sizes))
+
+    return repeat(3, balance, jnp.ones_like(jnp.sum(sizes, axis=0)))
+
+
+def _proximal_step(problem: Problem, prepared: Prepared) -> jax.Array:
+    """A step that overshoots a typical row by far, but not so far that rounding hides the rows."""
+    distance = jnp.abs(prepared.whitened.scale * problem.b)
+    counted = distance > 0
+    typical = jnp.exp(
+        jnp.sum(jnp.log(distance), where=counted)
+        / jnp.maximum(jnp.sum(counted, dtype=distance.dtype), 1)
+    )
+    typical = jnp.maximum(
+        typical, largest(prepared.whitened.scale * problem.wrong_side(-problem.b, 0 * distance))
+    )
+    return (
+        epsilon(typical) ** -0.3 * typical * reciprocal(largest(prepared.units.column * problem.q))
+    )
 
 
 class _Round(NamedTuple):
-    """Where a round starts. `pull` is the gradient there, whitened."""
+    """Where a round starts. `pull` is the gradient there, and `worth` a multiplier, whitened."""
 
     problem: Problem
     prepared: Prepared
     start: Point
     pull: jax.Array
+    worth: jax.Array
 
-    def verdict(self, y: jax.Array, tight: jax.Array) -> Verdict:
-        """Judge the stationary point of these whitened multipliers."""
-        (T, W, scale, _), units, _ = self.prepared
-        x = self.start.x - dot(T, self.pull + dot(y - self.start.y / scale, W))
-        return judge(self.problem, Point(x, y * scale, tight), units)
+    def limits(self) -> tuple[jax.Array, jax.Array]:
+        """How far each whitened multiplier may fall and rise."""
+        problem, y = self.problem, self.start.y
+        return (problem.lower - y) / self.worth, (problem.upper - y) / self.worth
+
+    def verdict(self, change: jax.Array, tight: jax.Array) -> Verdict:
+        """Judge the stationary point for this change in the whitened multipliers."""
+        (whitened, units, _), (fall, rise) = self.prepared, self.limits()
+        x = self.start.x - whitened.colour(self.pull + dot(change, whitened.W))
+        y = jnp.where(change <= fall, self.problem.lower, self.start.y + self.worth * change)
+        y = jnp.where(change >= rise, self.problem.upper, y)
+        return judge(self.problem, Point(x, y, tight), units)
 
 
 @one_by_one
@@ -90,22 +140,26 @@ def solve(
     The status is `SOLVED` or `RUNNING`. With the outcome come row weights that, if the search was
     stuck, are likely to prove the program infeasible.
     """
-    T, W, scale, _ = prepared.whitened
+    whitened, linear = prepared.whitened, problem.P is None
+    W, scale = whitened.W, whitened.scale
+    step = _proximal_step(problem, prepared) if linear else 1.0
     limit = jnp.minimum(max_iter, _STEPS_PER_ROW * sum(W.shape))
 
     def run_round(progress: _Progress) -> _Progress:
         before = progress.verdict
-        here = _Round(problem, prepared, before.point, dot(before.gradient, T))
+        here = _Round(
+            problem, prepared, before.point, step * whitened.whiten(before.gradient), scale / step
+        )
         noise = scale * before.noise + rounding(tol) * largest(here.pull)
-        rules = Rules(prepared.whitened, problem.lower, problem.upper / scale, noise)
+        rules = Rules(whitened, *here.limits(), noise)
         # A problem that is done goes round with the rest of its batch, but is given nothing to do.
         excess = jnp.where(progress.done, 0, scale * before.excess - dot(W, here.pull))
-        start = (before.point.y / scale, excess, progress.tight & ~progress.done)
-        y, tight, status, weights, log = _search(rules, start, limit, progress.log, here)
+        start = (excess, progress.tight & ~progress.done)
+        change, tight, status, weights, log = _search(rules, start, limit, progress.log, here)
 
-        verdict = here.verdict(y, tight)
+        verdict = here.verdict(change, tight)
         refinements = progress.refinements + (status != Status.MAX_ITER)
-        spent = (refinements >= _REFINEMENTS) | (log.iterations >= limit)
+        spent = (refinements >= _REFINEMENTS + linear * _PROXIMAL_STEPS) | (log.iterations >= limit)
         done = (verdict.residual <= good_enough(tol)) | spent | ~jnp.isfinite(verdict.value)
         weights = jnp.where(status == Status.INFEASIBLE, scale * weights, 0)
         return _Progress(verdict, tight | problem.equality, weights, refinements, done, log)

@@ -1,6 +1,6 @@
-"""The tests behind `INFEASIBLE` and `UNBOUNDED`, on a problem in equilibrated units.
+"""The tests behind `INFEASIBLE` and `UNBOUNDED`.
 
-Each returns a defect: the relative change of the matrices that would make the proof exact. It is
+A defect is the relative change of the equilibrated matrices that would make a proof exact. It is
 infinite unless the proof's strict inequality holds by more than rounding.
 """
 
@@ -29,6 +29,18 @@ def infeasibility(problem: Problem, y: jax.Array) -> tuple[jax.Array, jax.Array]
     y = _normalised(jnp.where(hard, jnp.maximum(y, problem.lower), 0))
     terms = problem.C.column_terms(y)
     return y, _defect(problem.C.weighted_by(y), terms, problem.b * y)
+
+
+def is_infeasible_in_any_units(problem: Problem, y: jax.Array) -> jax.Array:
+    """Whether these very weights cancel each column against its own terms, with bᵀy < 0."""
+    allowed = (y == 0) | ((problem.upper == jnp.inf) & (y >= problem.lower))
+    cancels = jnp.abs(problem.C.weighted_by(y)) <= convincing(y) * problem.C.column_terms(y)
+    gains = problem.b * y
+    return (
+        allowed.all()
+        & cancels.all()
+        & (-jnp.sum(gains) > 100 * convincing(y) * jnp.sum(jnp.abs(gains)))
+    )
 
 
 def unboundedness(problem: Problem, ray: jax.Array) -> tuple[jax.Array, jax.Array]:

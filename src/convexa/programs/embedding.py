@@ -41,7 +41,7 @@ def complementarity(model: ConicModel, point: Iterate) -> jax.Array:
 
 
 class Step(NamedTuple):
-    """A direction and how far to follow it. `vanishing` marks the rows whose slack tends to zero."""
+    """A direction and how far to follow it. `vanishing` marks the slacks that tend to zero."""
 
     direction: Iterate
     length: jax.Array

@@ -13,9 +13,11 @@ from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs import active_set, central_path, certificates, interior_point
 from convexa.programs.data import Data, is_invalid, standard_form, standard_matrices
 from convexa.programs.problem import Outcome, Point, Problem, Proof
-from convexa.programs.scaling import equilibrate
 
 METHODS = ("auto", "active_set", "interior_point")
+
+_SMALL_LP = 200
+"""Past this many variables, pivots on a linear program take longer than interior-point steps."""
 
 
 class Options(NamedTuple):
@@ -34,7 +36,9 @@ def solve(data: Data, options: Options, method: str, log: Log) -> Result:
     """Try the quick route, and pay for the careful one only where that gives no answer."""
     if options.mu is not None:
         result = one_by_one(_centre)(data, options, log)
-    elif method != "interior_point" and data.P is not None:
+    elif method == "active_set" or (
+        method == "auto" and (data.P is not None or len(data.q) <= _SMALL_LP)
+    ):
         result = _search(data, options, log)
     else:
         result = _nothing(standard_form(data), log)
@@ -57,7 +61,6 @@ def _search(data: Data, options: Options, log: Log) -> Result:
 
     def prepare(matrices: Any) -> Any:
         P, C = standard_matrices(matrices, signs)
-        assert P is not None
         return (P, C), active_set.prepare(P, C)
 
     def finish(ready: Any, rest: tuple[Data, Options, Log]) -> Result:
@@ -97,17 +100,13 @@ def _decide(data: Data, options: Options, known: Result, use_interior_point: boo
         invalid |= ~(jnp.isfinite(mu) & (mu >= 0))
 
     impossible = jnp.isinf(problem.b)
-    scaling = equilibrate(problem, forget_units=jnp.bool(True))
-    weights, defect = certificates.infeasibility(
-        scaling.apply(problem), proof.weights / scaling.row
-    )
-    weights = jnp.where(
-        impossible.any(), jnp.where(impossible, -jnp.sign(problem.b), 0), weights * scaling.row
-    )
+    weights = jnp.where(impossible, -jnp.sign(problem.b), 0)
+    weights, proved = jnp.where(impossible.any(), weights, proof.weights), impossible.any()
+    proved |= certificates.is_infeasible_in_any_units(problem, weights)
     status = first_status(
         (invalid, Status.INVALID_INPUT),
         (~_is_convex(problem), Status.NOT_CONVEX),
-        (impossible.any() | (defect <= certificates.convincing(defect)), Status.INFEASIBLE),
+        (proved, Status.INFEASIBLE),
     )
     known = (outcome._replace(status=status), proof._replace(weights=weights), log)
     if use_interior_point:

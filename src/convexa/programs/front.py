@@ -147,7 +147,7 @@ def _program(
         method, inputs.history_length(history), bool(iterates), bool(progress), result_dtype
     )
     options = (_start(init, data, dtype), inputs.tolerance(tol, dtype), inputs.budget(max_iter))
-    return inputs.on_automatic_axes(solve_program, data, mu, *options, settings=settings)
+    return solve_program(data, mu, *options, settings=settings)
 
 
 def _checked(arrays: dict[str, Any], cost: str) -> Data:

@@ -1,6 +1,6 @@
 """The test behind `SOLVED`. Every engine's answer passes through it."""
 
-import math
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -13,12 +13,21 @@ from convexa.programs.problem import Point, Problem
 _SHARED = 1e-3
 """The share of the largest term that a row may count as its own, in case its own vanish."""
 
+_MOST_FORGIVEN = 256
+"""How many times `tol`, relative to the data, rounding error may excuse."""
 
-class Units(NamedTuple):
-    """Scales under which diag(row)·C·diag(column) has entries of about one."""
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Units:
+    """Scales under which diag(row)·C·diag(column) has entries of about one.
+
+    Units that are `guessed` may depend on the caller's, and so excuse less.
+    """
 
     row: jax.Array | float = 1.0
     column: jax.Array | float = 1.0
+    guessed: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class Verdict(NamedTuple):
@@ -71,7 +80,7 @@ def judge(problem: Problem, point: Point, units: Units) -> Verdict:
     size = largest(x / units.column)
     curvature, reach = _curvature_and_reach(problem, units)
     data = jnp.maximum(jnp.maximum(pull, bend), curvature * forced)
-    rows = (units.row * part for part in (problem.wrong_side(excess, y), problem.b, row_terms))
+    rows = [units.row * part for part in (problem.wrong_side(excess, y), problem.b, row_terms)]
     columns = [units.column * part for part in (gradient, problem.q, column_terms)]
     residual = jnp.maximum(
         relative_error(*rows, size=size, data=forced, reach=jnp.maximum(forced, reach)),
@@ -79,6 +88,11 @@ def judge(problem: Problem, point: Point, units: Units) -> Verdict:
             *columns, size=jnp.maximum(largest(columns[2]), pull), data=data, reach=data
         ),
     )
+    if units.guessed:
+        sound = _holds_in_any_units(*rows, size=size) & _holds_in_any_units(
+            *columns, size=largest(columns[2])
+        )
+        residual = jnp.where(sound, residual, jnp.maximum(residual, 1))
     noise = rounding(x) * (row_terms + jnp.abs(problem.b) + _SHARED * size / units.row)
     inside = (y > problem.lower) & (y < problem.upper)
     tight = problem.live & (point.tight | inside | (jnp.abs(excess) <= noise))
@@ -109,10 +123,20 @@ def relative_error(
     """
     tol = default_tol(error.dtype)
     own = jnp.minimum(terms + _SHARED * size, jnp.where(data > 0, data, jnp.inf))
-    cap = jnp.where(data > 0, reach / math.sqrt(tol), jnp.inf)
+    cap = jnp.where(data > 0, _MOST_FORGIVEN * reach, jnp.inf)
     allowed = jnp.abs(constant) + own + jnp.minimum(rounding(error) / tol * (terms + size), cap)
     ratio = jnp.where(error == 0, 0, jnp.abs(error) / allowed)
-    return largest(jnp.where(jnp.isnan(ratio), jnp.inf, ratio))
+    # Past the cap an error is lost in the rounding of its terms, and is small only by luck.
+    unknowable = epsilon(error) * terms > 4 * tol * (jnp.abs(constant) + cap)
+    return largest(jnp.where(jnp.isnan(ratio) | unknowable, jnp.inf, ratio))
+
+
+def _holds_in_any_units(
+    error: jax.Array, constant: jax.Array, terms: jax.Array, *, size: jax.Array
+) -> jax.Array:
+    """Whether each equation holds against its own terms alone, or is nothing but rounding error."""
+    holds = jnp.abs(error) <= 10 * default_tol(error.dtype) * (jnp.abs(constant) + terms)
+    return jnp.all(holds | ((constant == 0) & (terms <= rounding(error) * size)))
 
 
 def _curvature_and_reach(problem: Problem, units: Units) -> tuple[jax.Array | float, ...]:

@@ -30,7 +30,7 @@ class Search(NamedTuple):
     Attributes:
         free: What moves with each step: a tight row's multiplier, and a loose row's Cx − b.
         low, high: The range in which `free` calls for no step.
-        held: The loose rows' multipliers.
+        held: The loose rows' multipliers. All multipliers count from where the search began.
         tight: One for a tight row, and zero for a loose one.
         row: The row that the next step works on.
         waiting: The row that was on its way to tight when another blocked it.
@@ -48,14 +48,14 @@ class Search(NamedTuple):
     status: jax.Array
 
     def multipliers(self) -> jax.Array:
-        """y."""
+        """The change in y."""
         return self.tight * self.free + (1 - self.tight) * self.held
 
     def dependence(self) -> jax.Array:
         """Weights that cancel the row that nothing can mend against the tight rows."""
-        weights = put(
-            -self.tight * self.tableau.last_column(), self.row, jnp.ones_like(self.free[0])
-        )
+        column = self.tight * self.tableau.last_column()
+        column = jnp.where(jnp.abs(column) > _pivot_floor(column), column, 0)
+        weights = put(-column, self.row, jnp.ones((), column.dtype))
         return jnp.sign(take(self.free, self.row)) * weights
 
 
@@ -67,7 +67,7 @@ class Rules(NamedTuple):
     upper: jax.Array
     noise: jax.Array
 
-    def start(self, y: jax.Array, excess: jax.Array, rows: jax.Array) -> Search:
+    def start(self, excess: jax.Array, rows: jax.Array) -> Search:
         """Make these rows tight, equalities first, whatever that does to their multipliers."""
 
         def tighten(carry: tuple[Search, jax.Array]) -> tuple[Search, jax.Array]:
@@ -83,12 +83,15 @@ class Rules(NamedTuple):
             return aim(state, put(left, j, jnp.bool(False)))
 
         def aim(state: Search, left: jax.Array) -> tuple[Search, jax.Array]:
-            row, found, _ = best_candidate(jnp.ones_like(y), left, left & (self.lower < 0))
+            row, found, _ = best_candidate(
+                jnp.ones_like(excess), left, left & (self.lower == -jnp.inf)
+            )
             return state._replace(row=jnp.where(found, row, _NONE)), left
 
         none, tableau = jnp.int32(_NONE), Tableau.empty(self.whitened)
+        y = jnp.zeros_like(excess)
         calm = _calm_range(y, self.lower, self.upper, self.noise)
-        state = Search(excess, *calm, y, jnp.zeros_like(y), tableau, none, none, jnp.int32(RUNNING))
+        state = Search(excess, *calm, y, y, tableau, none, none, jnp.int32(RUNNING))
         state, _ = while_loop(lambda carry: carry[0].row != _NONE, tighten, aim(state, rows))
         row, found, _ = _next_row(state, state.free)
         return state._replace(row=row, status=first_status((~found, Status.SOLVED)))
@@ -104,7 +107,9 @@ class Rules(NamedTuple):
 
         # A leaving row's multiplier goes to its limit. An entering one's may meet a limit too.
         before = take(state.held, j)
-        wanted = jnp.where(leaving, jnp.where(own > upper / 2, upper, 0), before + own / pivot)
+        wanted = jnp.where(
+            leaving, jnp.where(own - lower > upper - own, upper, lower), before + own / pivot
+        )
         y = clamp(wanted, lower, upper)
         capped = y != wanted
         length = jnp.where(capped, y - before, jnp.where(leaving, own - y, own) / pivot)
@@ -177,5 +182,5 @@ def _next_row(
     limit = clamp(trial, state.low, state.high)
     tight = state.tight > 0
     measure = jnp.where(tight, (limit - state.free) ** 2, state.tableau.diagonal + _SHORTEST_EDGE)
-    outside = (trial != limit) & (jnp.arange(len(trial), dtype=jnp.int32) != skip)
+    outside = (jnp.abs(trial - limit) > 0) & (jnp.arange(len(trial), dtype=jnp.int32) != skip)
     return best_candidate((trial - limit) ** 2 / measure, outside, outside & tight)

@@ -12,11 +12,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core.control import repeat
-from convexa.core.dense import diagonal, dot, epsilon, inverse_cholesky, largest, reciprocal, svd
+from convexa.core.dense import (
+    diagonal,
+    dot,
+    epsilon,
+    inverse_cholesky,
+    is_well_pivoted,
+    largest,
+    reciprocal,
+    svd,
+)
 from convexa.programs import newton_system
 from convexa.programs.newton_system import Pair
 from convexa.programs.problem import Problem, Rows
 from convexa.programs.scaling import equilibrate
+from convexa.programs.tableau import Whitened, whiten
+
+_CLEAR = 0.6
+"""A pivot above this power of epsilon is clearly not rounding error."""
 
 _NATURAL = 16.0
 """Units within this factor of equilibrium are kept, so that "minimum norm" is the caller's."""
@@ -26,20 +39,17 @@ class RangeSpace(NamedTuple):
     """Cholesky factors for the usual case: P definite or a vertex, and independent tight rows.
 
     Attributes:
-        T: The inverse Cholesky factor of P, or of a stand-in at a linear program's vertex.
         rows: The indices of the tight rows, padded out of range.
         chosen: Those rows of C.
-        W: Those rows of C·T, times `scale`, which gives them length one.
+        whitened: The same, whitened by P or, at a linear program's vertex, by any scaling.
         S: The inverse Cholesky factor of W·Wᵀ.
         usable: Whether this is the usual case.
     """
 
     P: jax.Array | None
-    T: jax.Array
     rows: jax.Array
     chosen: jax.Array
-    W: jax.Array
-    scale: jax.Array
+    whitened: Whitened
     S: jax.Array
     usable: jax.Array
 
@@ -52,36 +62,28 @@ def factor_regular(P: jax.Array | None, C: Rows, tight: jax.Array) -> RangeSpace
     rows = jnp.sum(rank <= slots[:, None], axis=1, dtype=jnp.int32)
     count, chosen = jnp.sum(tight), C.select(rows)
     if P is None:
-        T = jnp.diag(reciprocal(largest(chosen, axis=0)))
-        usable, W = count == n, chosen * diagonal(T)
+        T, usable = reciprocal(largest(chosen, axis=0)), count == n
     else:
         T = inverse_cholesky(P)
-        usable, W = (
-            (count <= n) & _is_clear(diagonal(T) ** 2 * diagonal(P)),
-            dot(chosen, T),
-        )
-    scale = reciprocal(jnp.sqrt(jnp.sum(W * W, axis=1)))
-    W = scale[:, None] * W
-    S = inverse_cholesky(dot(W, W.T) + jnp.diag(rows == m).astype(W.dtype))
-    return RangeSpace(P, T, rows, chosen, W, scale, S, usable & _is_clear(diagonal(S) ** 2))
-
-
-def _is_clear(inverse_pivots: jax.Array) -> jax.Array:
-    """Whether every pivot, relative to its diagonal entry, is well clear of rounding error."""
-    return jnp.all(inverse_pivots < epsilon(inverse_pivots) ** -0.6)
+        usable = (count <= n) & is_well_pivoted(P, T, _CLEAR)
+    whitened = whiten(T, Rows(chosen, ()))
+    gram = dot(whitened.W, whitened.W.T) + jnp.diag(rows == m).astype(T.dtype)
+    S = inverse_cholesky(gram)
+    return RangeSpace(P, rows, chosen, whitened, S, usable & is_well_pivoted(gram, S, _CLEAR))
 
 
 def solve_regular(factors: RangeSpace, rhs: Pair) -> tuple[Pair, jax.Array]:
     """Solve and refine. Returns the solution, and whether it converged."""
-    (P, T, rows, chosen, W, scale, S, usable), (top, bottom) = factors, rhs
+    (P, rows, chosen, whitened, S, usable), (top, bottom) = factors, rhs
+    W, scale = whitened.W, whitened.scale
     target = bottom.at[rows].get(mode="fill", fill_value=0)
 
     def refine(_: jax.Array, carry: Any) -> Any:
         dx, dy, r_top, r_bottom = carry[:4]
-        pull = dot(r_top, T)
+        pull = whitened.whiten(r_top)
         step_y = dot(S, dot(dot(W, pull) - scale * r_bottom, S))
         step_x = pull - dot(step_y, W)
-        dx, dy = dx + dot(T, step_x), dy + scale * step_y
+        dx, dy = dx + whitened.colour(step_x), dy + scale * step_y
         r_top = top - dot(dy, chosen) - (0 if P is None else dot(P, dx))
         size = jnp.maximum(largest(step_x), largest(step_y))
         return dx, dy, r_top, target - dot(chosen, dx), size, jnp.maximum(size, carry[5])

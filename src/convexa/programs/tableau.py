@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from convexa.core.batching import put, take
-from convexa.core.dense import ROW_GROUP, combine_rows, dot, inverse_cholesky, reciprocal
+from convexa.core.dense import ROW_GROUP, combine_rows, dot, reciprocal
 from convexa.programs.problem import Rows
 
 _STORED_GRAM = 4
@@ -23,7 +23,7 @@ class Whitened(NamedTuple):
     """The constraints in coordinates where the objective's curvature is the identity.
 
     Attributes:
-        T: The inverse Cholesky factor of the curvature.
+        T: The inverse Cholesky factor of the curvature, or its diagonal if that is all it has.
         W: diag(scale)·C·T, whose rows have length one.
         scale: What that takes.
         gram: W·Wᵀ, if it is stored.
@@ -34,11 +34,21 @@ class Whitened(NamedTuple):
     scale: jax.Array
     gram: jax.Array | None
 
+    def whiten(self, gradient: jax.Array) -> jax.Array:
+        """Tᵀ·gradient."""
+        return dot(gradient, self.T) if self.T.ndim == 2 else gradient * self.T
 
-def whiten(curvature: jax.Array, C: Rows) -> Whitened:
-    """Factor the matrices. The result is not finite unless the curvature is definite."""
-    T = inverse_cholesky(curvature)
-    W = jnp.concatenate([dot(C.dense, T), *(d[:, None] * T for d in C.diagonals)])
+    def colour(self, step: jax.Array) -> jax.Array:
+        """T·step: a whitened step, as a step in x."""
+        return dot(self.T, step) if self.T.ndim == 2 else self.T * step
+
+
+def whiten(T: jax.Array, C: Rows) -> Whitened:
+    """Transform the rows."""
+    if T.ndim == 2:
+        W = jnp.concatenate([dot(C.dense, T), *(d[:, None] * T for d in C.diagonals)])
+    else:
+        W = C.matrix() * T
     scale = reciprocal(jnp.sqrt(jnp.sum(W * W, axis=1)))
     W = scale[:, None] * W
     return Whitened(T, W, scale, dot(W, W.T) if len(W) <= _STORED_GRAM * len(T) else None)
