@@ -23,8 +23,13 @@ ROW_GROUP = 4
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`. GPUs and TPUs round the operands unless asked not to."""
     if a.ndim == b.ndim == 2 and 0 < len(b) <= _SMALL_ORDER:
-        return sum((a[:, k, None] * b[k] for k in range(1, len(b))), a[:, :1] * b[0])
+        return sum((a[:, k : k + 1] * b[k : k + 1] for k in range(1, len(b))), a[:, :1] * b[:1])
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def rescale(row: jax.Array, matrix: jax.Array, column: jax.Array) -> jax.Array:
+    """diag(row)·matrix·diag(column)."""
+    return row[:, None] * (matrix * column[None, :])
 
 
 def diagonal(matrix: jax.Array) -> jax.Array:

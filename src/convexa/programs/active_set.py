@@ -158,7 +158,7 @@ def solve(
         change, tight, status, weights, log = _search(rules, start, limit, progress.log, here)
 
         verdict = here.verdict(change, tight)
-        refinements = progress.refinements + (status != Status.MAX_ITER)
+        refinements = progress.refinements + jnp.where(status == Status.MAX_ITER, 0, 1)
         spent = (refinements >= _REFINEMENTS + linear * _PROXIMAL_STEPS) | (log.iterations >= limit)
         done = (verdict.residual <= good_enough(tol)) | spent | ~jnp.isfinite(verdict.value)
         weights = jnp.where(status == Status.INFEASIBLE, scale * weights, 0)

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from convexa.core.control import choose
-from convexa.core.dense import largest
+from convexa.core.dense import largest, reciprocal
 from convexa.core.loop import Log, Snapshot, iterate
 from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs import embedding
 from convexa.programs.elastic import conic_model
 from convexa.programs.embedding import Iterate
-from convexa.programs.optimality import good_enough, relative_error, term_sizes
+from convexa.programs.optimality import Equations, good_enough
 from convexa.programs.problem import Outcome, Point, Problem
 from convexa.programs.scaling import equilibrate
 
@@ -57,13 +57,16 @@ def solve(
         return Snapshot(value, residual, point.x)
 
     def measure(new: Iterate) -> jax.Array:
-        row_terms, column_terms = term_sizes(problem, new.x[:n], new.z[:m])
-        gradient = model.curvature(new.x) + model.weighted_by(new.z) + model.q
+        x, y, slack = new.x[:n], new.z[:m], new.s[:m]
         excess = (model.times(new.x) + new.s - model.b)[:m]
+        gradient = model.curvature(new.x) + model.weighted_by(new.z) + model.q
+        terms = problem.curvature_terms(x) + problem.C.column_terms(y)
         errors = [
-            _share(excess, row_terms + new.s[:m] + jnp.abs(problem.b), largest(new.x[:n])),
-            _share(gradient[:n], column_terms + jnp.abs(problem.q), largest(new.z[:m])),
-            _share(gradient[n:], model.q[n:], 0),
+            Equations(
+                excess, problem.b, problem.C.row_terms(x) + slack, largest(x)
+            ).relative_error(),
+            Equations(gradient[:n], problem.q, terms, largest(terms)).relative_error(),
+            largest(gradient[n:] * reciprocal(model.q[n:])),
             largest(jnp.where(signed, new.s * new.z / mu - 1, 0)),
         ]
         return jnp.max(jnp.stack(errors))
@@ -90,9 +93,3 @@ def solve(
     state, log = iterate(step, state, observe, log, jnp.minimum(max_iter, _STEPS))
     status = jnp.where(state.status == Status.SOLVED, state.status, RUNNING)
     return outcome_at(state._replace(status=status)), log
-
-
-def _share(error: jax.Array, terms: jax.Array, size: jax.Array | float) -> jax.Array:
-    """The relative error. A settled point is not huge, so the allowance for `size` needs no cap."""
-    zero = jnp.zeros((), error.dtype)
-    return relative_error(error, zero, terms, size=size + zero, data=zero, reach=zero)

@@ -7,7 +7,7 @@ infinite unless the proof's strict inequality holds by more than rounding.
 import jax
 import jax.numpy as jnp
 
-from convexa.core.dense import dot, epsilon, largest
+from convexa.core.dense import epsilon, largest
 from convexa.core.inputs import default_tol
 from convexa.programs.optimality import rounding
 from convexa.programs.problem import Problem
@@ -51,8 +51,8 @@ def unboundedness(problem: Problem, ray: jax.Array) -> tuple[jax.Array, jax.Arra
     terms = problem.C.row_terms(ray)
     if problem.P is not None:
         size = jnp.maximum(largest(problem.P), jnp.finfo(ray.dtype).tiny)
-        error = jnp.concatenate([error, dot(problem.P, ray) / size])
-        terms = jnp.concatenate([terms, dot(jnp.abs(problem.P), jnp.abs(ray)) / size])
+        error = jnp.concatenate([error, problem.curvature(ray) / size])
+        terms = jnp.concatenate([terms, problem.curvature_terms(ray) / size])
     penalty = jnp.where(problem.soft, problem.upper, 0) * jnp.maximum(Cd, 0)
     return ray, _defect(error, terms, jnp.concatenate([problem.q * ray, penalty]))
 

@@ -15,8 +15,6 @@ from convexa.core.control import repeat
 from convexa.core.dense import dot
 from convexa.programs.elastic import ConicModel
 
-_TO_BOUNDARY = 0.99
-
 
 class Iterate(NamedTuple):
     """A point of the embedding, or a direction in it."""
@@ -62,6 +60,9 @@ def step(model: ConicModel, point: Iterate, centre: jax.Array | None = None) -> 
     r_tau = kappa + dot(q, x) + dot(b, z) + dot(x, Px) / tau
     slope = q + 2 * Px / tau
     solve = model.factor(cone.softness(s, z))
+    # Close to the centre, bold steps and the second-order term can go round in circles.
+    bold = True if centre is None else mu > 10 * centre
+    to_boundary = jnp.where(bold, 0.99, 0.9)
     if centre is None:
         x_tau, z_tau = solve(-q, b)
         resistance = kappa / tau + dot(x, Px) / tau**2 - dot(slope, x_tau) - dot(b, z_tau)
@@ -76,14 +77,15 @@ def step(model: ConicModel, point: Iterate, centre: jax.Array | None = None) -> 
             dtau = ((1 - sigma) * r_tau - kappa_shift + dot(slope, dx) + dot(b, dz)) / resistance
             dx, dz, dkappa = dx + dtau * x_tau, dz + dtau * z_tau, -kappa_shift - kappa / tau * dtau
         else:
+            trust = jnp.where(bold, reach, 0)
             target = jnp.maximum(sigma * mu, centre)
-            shift = cone.shift(s, z, reach * guess.s, reach * guess.z, target)
+            shift = cone.shift(s, z, trust * guess.s, trust * guess.z, target)
             dx, dz = solve(-r_x, shift - r_z)
             dtau = dkappa = jnp.zeros_like(tau)
         ds = cone.slack_step(s, z, shift, dz)
         rate = jnp.maximum(-dtau / tau, jnp.where(dkappa < 0, -dkappa / kappa, 0))
         longest = jnp.minimum(cone.longest_step(s, z, ds, dz), 1 / jnp.abs(jnp.maximum(rate, 0)))
-        length = jnp.minimum(1, jnp.where(corrector > 0, _TO_BOUNDARY * longest, longest))
+        length = jnp.minimum(1, jnp.where(corrector > 0, to_boundary * longest, longest))
         # Tapia's indicator: of slack and multiplier, the predictor shrinks the doomed one faster.
         vanishing = jnp.where(corrector > 0, before.vanishing, ds * z <= dz * s)
         return Step(Iterate(dx, ds, dz, dtau, dkappa), length, vanishing)

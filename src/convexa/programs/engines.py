@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from convexa.core.batching import in_chunks, one_by_one, where_needed
 from convexa.core.control import choose
-from convexa.core.dense import diagonal, epsilon, is_positive_definite, largest, reciprocal
+from convexa.core.dense import diagonal, epsilon, is_positive_definite, largest, reciprocal, rescale
 from convexa.core.loop import Log, final_status
 from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs import active_set, central_path, certificates, interior_point
@@ -132,6 +132,6 @@ def _is_convex(problem: Problem) -> jax.Array:
         return jnp.bool(True)
     sizes, eps = jnp.abs(diagonal(problem.P)), epsilon(problem.P)
     scale = jnp.sqrt(reciprocal(jnp.maximum(sizes, eps * largest(sizes))))
-    unit = scale[:, None] * problem.P * scale
+    unit = rescale(scale, problem.P, scale)
     shift = max(1e-9, 16 * eps) * jnp.maximum(largest(jnp.sum(jnp.abs(unit), axis=1)), 1)
     return is_positive_definite(unit + shift * jnp.eye(len(unit), dtype=unit.dtype))

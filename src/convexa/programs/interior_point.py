@@ -212,7 +212,8 @@ def solve(
             choose(state.confirming, state.outcome, outcome)._replace(status=status),
             proof._replace(ray=jnp.where(state.confirming, state.proof.ray, proof.ray)),
             log,
-            state.failures + (outcome.status == RUNNING) + (has_ray & state.confirming),
+            state.failures
+            + jnp.where((outcome.status == RUNNING) | (has_ray & state.confirming), 1, 0),
             state.confirming | has_ray,
         )
 

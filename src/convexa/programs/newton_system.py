@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core.control import repeat
-from convexa.core.dense import diagonal, dot, epsilon, lu_factor, lu_solve
+from convexa.core.dense import diagonal, dot, epsilon, lu_factor, lu_solve, rescale
 from convexa.programs.problem import Rows
 
 Pair: TypeAlias = tuple[jax.Array, jax.Array]
@@ -99,7 +99,7 @@ def _factor_whole(corner: jax.Array, rows: jax.Array, softness: jax.Array) -> So
     matrix = jnp.block([[corner, rows.T], [rows, other]])
     # An equation with a huge diagonal entry must not be the pivot of any other column.
     damp = lax.rsqrt(jnp.maximum(jnp.abs(diagonal(matrix)), 1))
-    factors = lu_factor(damp[:, None] * matrix * damp)
+    factors = lu_factor(rescale(damp, matrix, damp))
 
     def solve(top: jax.Array, bottom: jax.Array) -> Pair:
         both = damp * lu_solve(factors, damp * jnp.concatenate([top, bottom]))

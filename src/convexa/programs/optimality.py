@@ -6,12 +6,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from convexa.core.dense import diagonal, dot, epsilon, largest
+from convexa.core.dense import diagonal, epsilon, largest
 from convexa.core.inputs import default_tol
 from convexa.programs.problem import Point, Problem
 
 _SHARED = 1e-3
 """The share of the largest term that a row may count as its own, in case its own vanish."""
+
+_TOUCHING = 1e-12
+"""A slack below this share of x counts as none, whichever way the search came to it."""
 
 _MOST_FORGIVEN = 256
 """How many times `tol`, relative to the data, rounding error may excuse."""
@@ -60,13 +63,48 @@ def good_enough(tol: jax.Array) -> jax.Array:
     return jnp.minimum(tol, jnp.maximum(tol / 1000, 2 * rounding(tol)))
 
 
+class Equations(NamedTuple):
+    """Equations `Σ terms = constant`: their errors, their terms' magnitudes, and the largest."""
+
+    error: jax.Array
+    constant: jax.Array
+    terms: jax.Array
+    size: jax.Array
+
+    def relative_error(
+        self, data: jax.Array | float = 0.0, cap: jax.Array | float = 0.0
+    ) -> jax.Array:
+        """The largest error, relative to what its equation may have.
+
+        An equation is held to its own terms, and is forgiven the rounding error of the largest.
+        `data` bounds the first allowance and `cap` the second, so that a huge iterate cannot excuse
+        a large error. With no data the equations are homogeneous, and then size means nothing.
+        """
+        error, constant, terms, size = self
+        tol = default_tol(error.dtype)
+        data, cap = (jnp.where(data > 0, bound, jnp.inf) for bound in (data, cap))
+        own = jnp.abs(constant) + jnp.minimum(terms + _SHARED * size, data)
+        forgiven = jnp.minimum(rounding(error) / tol * (terms + size), cap)
+        ratio = jnp.where(error == 0, 0, jnp.abs(error) / (own + forgiven))
+        # Past the cap an error is lost in the rounding of its terms, and is small only by luck.
+        unknowable = epsilon(error) * terms > 4 * tol * (jnp.abs(constant) + cap)
+        return largest(jnp.where(jnp.isnan(ratio) | unknowable, jnp.inf, ratio))
+
+    def hold_in_any_units(self) -> jax.Array:
+        """Whether each holds against its own terms alone, or is nothing but rounding error."""
+        error, constant, terms, size = self
+        holds = jnp.abs(error) <= 10 * default_tol(error.dtype) * (jnp.abs(constant) + terms)
+        return jnp.all(holds | ((constant == 0) & (terms <= rounding(error) * size)))
+
+
 def judge(problem: Problem, point: Point, units: Units) -> Verdict:
     """Measure the optimality conditions row by row, each against the size of its own terms."""
+    row, column = units.row, units.column
     y = jnp.clip(point.y, problem.lower, problem.upper)
     x = _onto_bounds(problem, point)
     Px = problem.curvature(x)
-    forced = largest(units.row * problem.wrong_side(-problem.b, y))
-    pull, bend = largest(units.column * problem.q), largest(units.column * Px)
+    forced = largest(row * problem.wrong_side(-problem.b, y))
+    pull, bend = largest(column * problem.q), largest(column * Px)
 
     # An x or a y that should be zero comes out as rounding error, which no relative test accepts.
     at_zero = (forced == 0) & ((bend <= rounding(x) * pull) | (pull == 0))
@@ -74,69 +112,34 @@ def judge(problem: Problem, point: Point, units: Units) -> Verdict:
     priced = jnp.any(problem.soft & (y == problem.upper))
     y = jnp.where((pull == 0) & (at_zero | (bend == 0)) & ~priced, 0, y)
 
-    excess = problem.C.times(x) - problem.b
-    gradient = Px + problem.q + problem.C.weighted_by(y)
-    row_terms, column_terms = term_sizes(problem, x, y)
-    size = largest(x / units.column)
+    excess, row_terms = problem.C.times(x) - problem.b, problem.C.row_terms(x)
+    size = largest(x / column)
+    rows = Equations(row * problem.wrong_side(excess, y), row * problem.b, row * row_terms, size)
+    gradient, curved = Px + problem.q + problem.C.weighted_by(y), problem.curvature_terms(x)
+    terms = column * (curved + problem.C.column_terms(y))
+    columns = Equations(
+        column * gradient, column * problem.q, terms, jnp.maximum(largest(terms), pull)
+    )
+
+    # Far out along a direction where P is flat, rounding would hide an unbounded objective.
+    flat = jnp.sum(x * Px) < rounding(x) * jnp.sum(jnp.abs(x) * curved)
     curvature, reach = _curvature_and_reach(problem, units)
     data = jnp.maximum(jnp.maximum(pull, bend), curvature * forced)
-    rows = [units.row * part for part in (problem.wrong_side(excess, y), problem.b, row_terms)]
-    columns = [units.column * part for part in (gradient, problem.q, column_terms)]
     residual = jnp.maximum(
-        relative_error(*rows, size=size, data=forced, reach=jnp.maximum(forced, reach)),
-        relative_error(
-            *columns, size=jnp.maximum(largest(columns[2]), pull), data=data, reach=data
-        ),
+        rows.relative_error(forced, _MOST_FORGIVEN * jnp.maximum(forced, reach)),
+        columns.relative_error(data, jnp.where(flat, data, _MOST_FORGIVEN * data)),
     )
     if units.guessed:
-        sound = _holds_in_any_units(*rows, size=size) & _holds_in_any_units(
-            *columns, size=largest(columns[2])
-        )
+        sound = rows.hold_in_any_units() & columns.hold_in_any_units()
         residual = jnp.where(sound, residual, jnp.maximum(residual, 1))
-    noise = rounding(x) * (row_terms + jnp.abs(problem.b) + _SHARED * size / units.row)
+
+    noise = rounding(x) * (row_terms + jnp.abs(problem.b) + _SHARED * size / row)
+    touching = jnp.abs(excess) <= noise + _TOUCHING * size / row
     inside = (y > problem.lower) & (y < problem.upper)
-    tight = problem.live & (point.tight | inside | (jnp.abs(excess) <= noise))
-    value = problem.value(x, Px, excess)
-    return Verdict(Point(x, y, tight), value, gradient, excess, noise, residual)
-
-
-def term_sizes(problem: Problem, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """|C||x| and |P||x| + |C|ᵀ|y|: what Cx and Px + Cᵀy would be with no cancellation."""
-    curvature = 0 if problem.P is None else dot(jnp.abs(problem.P), jnp.abs(x))
-    return problem.C.row_terms(x), curvature + problem.C.column_terms(y)
-
-
-def relative_error(
-    error: jax.Array,
-    constant: jax.Array,
-    terms: jax.Array,
-    *,
-    size: jax.Array,
-    data: jax.Array,
-    reach: jax.Array,
-) -> jax.Array:
-    """The largest error in the equations `Σ terms = constant`, relative to what each may have.
-
-    An equation is held to its own terms, and is forgiven the rounding error of the largest, `size`.
-    The `data` cap the first allowance and their `reach` the second, so that a huge iterate cannot
-    excuse a large error. Equations with no data are homogeneous, and then size means nothing.
-    """
-    tol = default_tol(error.dtype)
-    own = jnp.minimum(terms + _SHARED * size, jnp.where(data > 0, data, jnp.inf))
-    cap = jnp.where(data > 0, _MOST_FORGIVEN * reach, jnp.inf)
-    allowed = jnp.abs(constant) + own + jnp.minimum(rounding(error) / tol * (terms + size), cap)
-    ratio = jnp.where(error == 0, 0, jnp.abs(error) / allowed)
-    # Past the cap an error is lost in the rounding of its terms, and is small only by luck.
-    unknowable = epsilon(error) * terms > 4 * tol * (jnp.abs(constant) + cap)
-    return largest(jnp.where(jnp.isnan(ratio) | unknowable, jnp.inf, ratio))
-
-
-def _holds_in_any_units(
-    error: jax.Array, constant: jax.Array, terms: jax.Array, *, size: jax.Array
-) -> jax.Array:
-    """Whether each equation holds against its own terms alone, or is nothing but rounding error."""
-    holds = jnp.abs(error) <= 10 * default_tol(error.dtype) * (jnp.abs(constant) + terms)
-    return jnp.all(holds | ((constant == 0) & (terms <= rounding(error) * size)))
+    tight = problem.live & (point.tight | inside | touching)
+    return Verdict(
+        Point(x, y, tight), problem.value(x, Px, excess), gradient, excess, noise, residual
+    )
 
 
 def _curvature_and_reach(problem: Problem, units: Units) -> tuple[jax.Array | float, ...]:

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from convexa.core.dense import dot, largest
+from convexa.core.dense import dot, largest, rescale
 
 
 class Rows(NamedTuple):
@@ -49,13 +49,13 @@ class Rows(NamedTuple):
     def sizes(self, column: jax.Array) -> jax.Array:
         """The largest magnitude in each row of C·diag(column)."""
         bounds = (jnp.abs(d * column) for d in self.diagonals)
-        return jnp.concatenate([largest(self.dense * column, axis=1), *bounds])
+        return jnp.concatenate([largest(self.dense * column[None, :], axis=1), *bounds])
 
     def scaled(self, row: jax.Array, column: jax.Array) -> "Rows":
         """diag(row)·C·diag(column)."""
         first, *rest = self.split(row)
         diagonals = (part * d * column for d, part in zip(self.diagonals, rest, strict=True))
-        return Rows(first[:, None] * (self.dense * column), tuple(diagonals))
+        return Rows(rescale(first, self.dense, column), tuple(diagonals))
 
     def select(self, indices: jax.Array) -> jax.Array:
         """These rows, written out. An index past the end gives a row of zeros."""
@@ -64,7 +64,8 @@ class Rows(NamedTuple):
         if m:
             rows = self.dense.at[indices].get(mode="fill", fill_value=0)
         for block, d in enumerate(self.diagonals):
-            rows += jnp.where(indices[:, None] == m + n * block + jnp.arange(n), d, 0)
+            places = m + n * block + jnp.arange(n, dtype=indices.dtype)
+            rows += jnp.where(indices[:, None] == places[None, :], d[None, :], 0)
         return rows
 
     def matrix(self) -> jax.Array:
@@ -100,6 +101,10 @@ class Problem(NamedTuple):
     def curvature(self, x: jax.Array) -> jax.Array:
         """Px."""
         return jnp.zeros_like(x) if self.P is None else dot(self.P, x)
+
+    def curvature_terms(self, x: jax.Array) -> jax.Array:
+        """|P||x|."""
+        return jnp.zeros_like(x) if self.P is None else dot(jnp.abs(self.P), jnp.abs(x))
 
     def value(self, x: jax.Array, Px: jax.Array, excess: jax.Array) -> jax.Array:
         """The objective with its penalties, given Px and Cx − b."""

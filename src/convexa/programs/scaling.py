@@ -1,13 +1,13 @@
 """Choose units in which a program's numbers are near one. All are powers of two, so exact."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.sparse.linalg import cg
 
-from convexa.core.control import repeat
-from convexa.core.dense import diagonal, dot, largest, reciprocal
+from convexa.core.control import repeat, while_loop
+from convexa.core.dense import diagonal, dot, largest, reciprocal, rescale
 from convexa.programs.problem import Point, Problem
 
 _RUIZ_PASSES = 8
@@ -25,7 +25,7 @@ class Scaling(NamedTuple):
     def apply(self, problem: Problem) -> Problem:
         """The problem in these units."""
         row, column, cost = self
-        P = None if problem.P is None else (cost * column)[:, None] * (problem.P * column)
+        P = None if problem.P is None else rescale(cost * column, problem.P, column)
         C = problem.C.scaled(row, column)
         upper = problem.upper * (cost / row)
         return Problem(P, cost * column * problem.q, C, row * problem.b, problem.lower, upper)
@@ -54,11 +54,11 @@ def equilibrate(problem: Problem, forget_units: jax.Array) -> Scaling:
 
     def ruiz_pass(_: jax.Array, scales: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         row, column = scales
-        scaled = row[:, None] * matrix * column
+        scaled = rescale(row, matrix, column)
         by_row, by_column = (jnp.sqrt(reciprocal(largest(scaled, axis))) for axis in (1, 0))
         return row * by_row, column * by_column
 
-    row = reciprocal(largest(matrix * column, axis=1))
+    row = reciprocal(largest(matrix * column[None, :], axis=1))
     column = power_of_two(repeat(_RUIZ_PASSES, ruiz_pass, (row, column))[1])
     row = power_of_two(reciprocal(problem.C.sizes(column)))
 
@@ -84,7 +84,7 @@ def _geometric_columns(problem: Problem, matrix: jax.Array) -> jax.Array:
     b, *bounds = problem.C.split(jnp.abs(problem.b))
     vectors = jnp.stack([jnp.abs(problem.q), *(reciprocal(bound, 0) for bound in bounds)])
     entries = jnp.block(
-        [[matrix, jnp.append(b, 0)[:, None]], [vectors, jnp.zeros_like(vectors[:, :1])]]
+        [[matrix, jnp.pad(b, (0, 1))[:, None]], [vectors, jnp.zeros_like(vectors[:, :1])]]
     )
     weights = jnp.pad(
         jnp.ones_like(matrix), ((0, len(vectors)), (0, 1)), constant_values=_VECTOR_WEIGHT
@@ -97,10 +97,26 @@ def _geometric_columns(problem: Problem, matrix: jax.Array) -> jax.Array:
         return (column_weight + 1e-5) * column - dot(per_row * dot(weights, column), weights)
 
     target = dot(per_row * logs.sum(axis=1), weights) - logs.sum(axis=0)
-    exponents, _ = cg(
-        normal, target, M=lambda r: r * reciprocal(column_weight), tol=1e-4, maxiter=50
-    )
-    return jnp.exp2(exponents[:-1])
+    return jnp.exp2(_conjugate_gradients(normal, target, reciprocal(column_weight))[:-1])
+
+
+def _conjugate_gradients(
+    times: Callable[[jax.Array], jax.Array], target: jax.Array, preconditioner: jax.Array
+) -> jax.Array:
+    """A rough solve. `jax.scipy`'s does not lower inside `shard_map`."""
+
+    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        x, residual, direction, size, steps = state
+        image = times(direction)
+        length = size / dot(direction, image)
+        residual -= length * image
+        new_size = dot(residual, preconditioner * residual)
+        new_direction = preconditioner * residual + new_size / size * direction
+        return x + length * direction, residual, new_direction, new_size, steps + 1
+
+    first = preconditioner * target
+    start: tuple[jax.Array, ...] = (0 * target, target, first, dot(target, first), jnp.int32(0))
+    return while_loop(lambda state: (state[3] > 1e-4) & (state[4] < 50), step, start)[0]
 
 
 def _likely_size(

@@ -20,6 +20,7 @@ from convexa.core.dense import (
     is_well_pivoted,
     largest,
     reciprocal,
+    rescale,
     svd,
 )
 from convexa.programs import newton_system
@@ -59,7 +60,7 @@ def factor_regular(P: jax.Array | None, C: Rows, tight: jax.Array) -> RangeSpace
     m, n = len(tight), C.dense.shape[1]
     rank = jnp.cumsum(tight, dtype=jnp.int32)
     slots = jnp.arange(min(m, n), dtype=jnp.int32)
-    rows = jnp.sum(rank <= slots[:, None], axis=1, dtype=jnp.int32)
+    rows = jnp.sum(rank[None, :] <= slots[:, None], axis=1, dtype=jnp.int32)
     count, chosen = jnp.sum(tight), C.select(rows)
     if P is None:
         T, usable = reciprocal(largest(chosen, axis=0)), count == n
@@ -110,7 +111,7 @@ def solve_minimum_norm(
         if problem.P is not None
         else cost
     )
-    P = None if problem.P is None else (cost * column)[:, None] * (problem.P * column)
+    P = None if problem.P is None else rescale(cost * column, problem.P, column)
     softness, top, bottom = softness * (row / cost) * row, cost * column * top, row * bottom
 
     # The pinned rows give way to an orthonormal basis of their span.
@@ -131,6 +132,8 @@ def solve_minimum_norm(
         else _truncated_svd(rows if P is None else jnp.concatenate([P, rows]))[2]
     )
     top = dot(dot(seen, top), seen)
+    if P is not None:
+        P += jnp.eye(len(top), dtype=top.dtype) - dot(seen.T, seen)
     system = (P, Rows(rows, ()), give)
     dx, dy = newton_system.factor(*system, epsilon(top), solves=6)(top, target)
     dx = dot(dot(seen, dx), seen)

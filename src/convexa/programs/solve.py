@@ -41,7 +41,13 @@ def solve_program(
 ) -> Solution:
     """Solve without derivatives, then attach those of the solution."""
     data, mu, init, tol, max_iter = vary_alike((data, mu, init, tol, max_iter))
-    data = data.with_full_bounds()
+    given = data = data.with_full_bounds()
+    if not (len(data.b) or len(data.h) or data.signs()):  # The engines need a row to index.
+        off = jnp.full(1, jnp.inf, tol.dtype)
+        data, init = (
+            vary_alike(data._replace(G=jnp.zeros_like(data.q)[None], h=off, soft=None)),
+            None,
+        )
     fixed, fixed_mu, init, tol = lax.stop_gradient((data, mu, init, tol))
     meter = Meter("lp" if data.P is None else "qp") if settings.progress else None
     log = Log.start(fixed.q, settings.history, settings.iterates, meter)
@@ -52,7 +58,7 @@ def solve_program(
         meter.close(outcome.residual)
 
     x, y, value = differentiable(data, mu, outcome)
-    answer = (x, value + data.offset, name_rows(data, y))
+    answer = (x, value + data.offset, name_rows(given, y))
     found = has_answer(outcome.status)
     x, value, dual = jax.tree.map(lambda part: jnp.where(found, part, jnp.nan), answer)
     history = log.history
@@ -64,7 +70,7 @@ def solve_program(
         iterations=log.iterations,
         residual=outcome.residual,
         last=outcome.point.x,
-        certificate=Certificate(*name_rows(fixed, proof.weights), proof.ray),
+        certificate=Certificate(*name_rows(given, proof.weights), proof.ray),
         history=history and history._replace(value=history.value + fixed.offset),
     )
     return jax.tree.map(

@@ -48,7 +48,7 @@ def whiten(T: jax.Array, C: Rows) -> Whitened:
     if T.ndim == 2:
         W = jnp.concatenate([dot(C.dense, T), *(d[:, None] * T for d in C.diagonals)])
     else:
-        W = C.matrix() * T
+        W = C.matrix() * T[None, :]
     scale = reciprocal(jnp.sqrt(jnp.sum(W * W, axis=1)))
     W = scale[:, None] * W
     return Whitened(T, W, scale, dot(W, W.T) if len(W) <= _STORED_GRAM * len(T) else None)
@@ -68,7 +68,7 @@ class Tableau(NamedTuple):
         m, n = whitened.W.shape
         room = (2 * min(m, n) + 8) // ROW_GROUP * ROW_GROUP
         zeros = jnp.zeros((room, m), whitened.W.dtype)
-        return cls(zeros, zeros[:, 0], jnp.int32(0), jnp.ones(m, zeros.dtype))
+        return cls(zeros, jnp.zeros(room, zeros.dtype), jnp.int32(0), jnp.ones(m, zeros.dtype))
 
     @property
     def full(self) -> jax.Array:
@@ -93,7 +93,7 @@ class Tableau(NamedTuple):
         return Tableau(
             put(self.terms, self.used, term),
             put(self.weights, self.used, weight),
-            self.used + really,
+            self.used + really.astype(jnp.int32),
             self.diagonal - weight * term * term,
         )
 
