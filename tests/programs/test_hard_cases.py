@@ -154,6 +154,24 @@ def test_a_solution_at_zero(P, s):
     assert not solution.x.any()
 
 
+def test_an_optimum_where_every_term_vanishes():
+    solution = solve(P=np.diag([1, 0]), q=[0, 0], A=[[0.3, 0.7]], b=[0.1], G=[[0.2, -1]], h=[1])
+    assert_allclose(solution.x, [0, 1 / 7], atol=1e-14)
+
+
+def test_a_stiff_variable_apart_from_the_rest():
+    data = {"A": [[3, 0]], "b": [0], "G": [[1, 0], [3, 0]], "h": [0, 2]}
+    assert_allclose(solve(P=np.diag([0, 4e13]), q=[-8, 0], **data).x, [0, 0])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_singular_matrix_that_rounding_makes_definite_stays_unbounded(dtype):
+    for slope in np.linspace(0.1, 0.9, 17):
+        root = np.array([1, slope]) / 3
+        solution = solve(P=np.outer(root, root), q=[0, -1], dtype=dtype)
+        assert solution.status == cx.Status.UNBOUNDED
+
+
 @pytest.mark.parametrize("far", [inf, 1e12, 1e30])
 def test_far_rows_change_nothing(far):
     data = padded(**QP0 | {"h": [1, far, far]})

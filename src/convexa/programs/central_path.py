@@ -14,9 +14,10 @@ from convexa.programs.elastic import conic_model
 from convexa.programs.embedding import Iterate
 from convexa.programs.optimality import Equations, good_enough
 from convexa.programs.problem import Outcome, Point, Problem
-from convexa.programs.scaling import equilibrate
+from convexa.programs.scaling import equilibrate, power_of_two
 
 _STEPS = 100
+_HEADROOM = 8
 
 
 class _Centring(NamedTuple):
@@ -41,6 +42,8 @@ def solve(
     So the last step must be small too.
     """
     scaling = equilibrate(original, forget_units=jnp.bool(True))
+    # A large mu makes the multipliers large, so it sets the objective's unit.
+    scaling = scaling._replace(cost=jnp.minimum(scaling.cost, power_of_two(1 / mu)))
     problem, mu = scaling.apply(original), mu * scaling.cost
     model = conic_model(problem, elastic)
     m, n = len(problem.b), len(problem.q)
@@ -84,10 +87,9 @@ def solve(
             jnp.isfinite(residual), new_state, state._replace(status=jnp.int32(Status.DIVERGED))
         )
 
-    # A large mu needs a start that is as far from the boundary.
-    spread = jnp.sqrt(jnp.maximum(mu, 1))
-    first = embedding.start(model)
-    first = first._replace(s=first.s * spread, z=first.z * spread, kappa=jnp.zeros_like(mu))
+    # With τ fixed, Newton's method jams at the boundary unless it starts well outside the answer.
+    first, price = embedding.start(model), jnp.maximum(largest(model.q), 1)
+    first = first._replace(s=_HEADROOM * first.s, z=_HEADROOM * price * first.z, kappa=0 * price)
     status = first_status((~(mu > 0), Status.DIVERGED))
     state = _Centring(first, jnp.full_like(tol, jnp.inf), status)
     state, log = iterate(step, state, observe, log, jnp.minimum(max_iter, _STEPS))

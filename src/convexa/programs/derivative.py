@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from convexa.core.batching import in_chunks, where_needed
 from convexa.core.implicit import finite_part, implicit_root, optimal_value
 from convexa.core.status import has_answer
-from convexa.programs import sensitivity
+from convexa.programs import minimum_norm, range_space
 from convexa.programs.central_path import barrier_slack
 from convexa.programs.data import Data, Matrices, standard_form, standard_matrices
 from convexa.programs.newton_system import Pair
@@ -80,8 +80,8 @@ def _inverse(root: Pair, inputs: Inputs, states: _RowStates) -> Callable[[Pair],
     (data, mu), (tight, _, found) = inputs, states
     signs = data.signs()
 
-    def factor(args: tuple[Matrices, jax.Array]) -> sensitivity.RangeSpace:
-        return sensitivity.factor_regular(*standard_matrices(args[0], signs), args[1])
+    def factor(args: tuple[Matrices, jax.Array]) -> range_space.RangeSpace:
+        return range_space.factor(*standard_matrices(args[0], signs), args[1])
 
     def general(args: tuple[Inputs, jax.Array, jax.Array, Pair]) -> Pair:
         (data, mu), y, tight, rhs = args
@@ -91,13 +91,11 @@ def _inverse(root: Pair, inputs: Inputs, states: _RowStates) -> Callable[[Pair],
                 1
             ]
         softness = jnp.where(tight, softness, jnp.inf)
-        return sensitivity.solve_minimum_norm(problem, softness, *rhs, smooth=mu is not None)
+        return minimum_norm.solve(problem, softness, rhs, smooth=mu is not None)
 
     def solve(rhs: Pair) -> Pair:
         if mu is None:
-            quick, done = in_chunks(factor, sensitivity.solve_regular)(
-                (data.matrices(), tight), rhs
-            )
+            quick, done = in_chunks(factor, range_space.solve)((data.matrices(), tight), rhs)
         else:
             quick, done = jax.tree.map(jnp.zeros_like, rhs), jnp.bool(False)
         dx, dy = where_needed(found & ~done, general, (inputs, root[1], tight, rhs), quick)

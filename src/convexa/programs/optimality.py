@@ -117,13 +117,13 @@ def judge(problem: Problem, point: Point, units: Units) -> Verdict:
     rows = Equations(row * problem.wrong_side(excess, y), row * problem.b, row * row_terms, size)
     gradient, curved = Px + problem.q + problem.C.weighted_by(y), problem.curvature_terms(x)
     terms = column * (curved + problem.C.column_terms(y))
-    columns = Equations(
-        column * gradient, column * problem.q, terms, jnp.maximum(largest(terms), pull)
-    )
+    curvature, reach = _curvature_and_reach(problem, units)
+    # With no q every term may vanish, and what is left is the rounding error of x itself.
+    force = jnp.maximum(largest(terms), jnp.where(pull > 0, pull, curvature * size))
+    columns = Equations(column * gradient, column * problem.q, terms, force)
 
     # Far out along a direction where P is flat, rounding would hide an unbounded objective.
     flat = jnp.sum(x * Px) < rounding(x) * jnp.sum(jnp.abs(x) * curved)
-    curvature, reach = _curvature_and_reach(problem, units)
     data = jnp.maximum(jnp.maximum(pull, bend), curvature * forced)
     residual = jnp.maximum(
         rows.relative_error(forced, _MOST_FORGIVEN * jnp.maximum(forced, reach)),

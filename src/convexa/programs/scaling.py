@@ -44,6 +44,7 @@ def equilibrate(problem: Problem, forget_units: jax.Array) -> Scaling:
 
     Equilibrium is not unique, and Ruiz's iteration stops at one near its start. With
     `forget_units` it starts from a point that does not depend on the caller's units at all.
+    Without, it also lets q alone set the objective's unit, so a second attempt differs in both.
     """
     curvature = jnp.zeros_like(problem.q) if problem.P is None else jnp.abs(diagonal(problem.P))
     live = problem.C.split(problem.live)[0]
@@ -64,7 +65,8 @@ def equilibrate(problem: Problem, forget_units: jax.Array) -> Scaling:
 
     size = power_of_two(_likely_size(problem, row, column, curvature))
     row, column = row / size, column * size
-    cost = largest(jnp.maximum(jnp.abs(problem.q), curvature * column) * column)
+    pull, bend = largest(problem.q * column), largest(curvature * column**2)
+    cost = jnp.where(forget_units | (pull == 0), jnp.maximum(pull, bend), pull)
     cost = jnp.where(cost > 0, cost, largest(jnp.where(problem.soft, problem.upper / row, 0)))
     return Scaling(row, column, power_of_two(reciprocal(cost)))
 

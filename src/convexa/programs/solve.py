@@ -42,12 +42,8 @@ def solve_program(
     """Solve without derivatives, then attach those of the solution."""
     data, mu, init, tol, max_iter = vary_alike((data, mu, init, tol, max_iter))
     given = data = data.with_full_bounds()
-    if not (len(data.b) or len(data.h) or data.signs()):  # The engines need a row to index.
-        off = jnp.full(1, jnp.inf, tol.dtype)
-        data, init = (
-            vary_alike(data._replace(G=jnp.zeros_like(data.q)[None], h=off, soft=None)),
-            None,
-        )
+    if not (len(data.b) or len(data.h) or data.signs()):
+        data, init = _with_an_idle_row(data), None
     fixed, fixed_mu, init, tol = lax.stop_gradient((data, mu, init, tol))
     meter = Meter("lp" if data.P is None else "qp") if settings.progress else None
     log = Log.start(fixed.q, settings.history, settings.iterates, meter)
@@ -76,6 +72,12 @@ def solve_program(
     return jax.tree.map(
         lambda leaf: leaf.astype(settings.dtype) if leaf.dtype == x.dtype else leaf, solution
     )
+
+
+def _with_an_idle_row(data: Data) -> Data:
+    """The engines need a row to index, even if it is switched off."""
+    off = jnp.full(1, jnp.inf, data.q.dtype)
+    return vary_alike(data._replace(G=jnp.zeros_like(data.q)[None], h=off, soft=None))
 
 
 def _warm_start(data: Data, x: jax.Array, dual: Dual | None) -> Point:

@@ -1,0 +1,37 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose
+
+from convexa.core.dense import best_candidate, inverse_cholesky
+
+
+@pytest.mark.parametrize("order", [1, 5, 16, 17])
+def test_inverse_cholesky(order):
+    root = np.random.default_rng(order).normal(size=(order, 2 * order))
+    factor = jax.jit(inverse_cholesky)
+    assert_allclose(
+        factor(root @ root.T), np.linalg.inv(np.linalg.cholesky(root @ root.T)).T, atol=1e-12
+    )
+    assert not np.isfinite(factor(-root @ root.T)).all()
+
+
+@pytest.mark.timeout(60)
+def test_independent_batched_factorisations_do_not_deadlock():
+    def step(_, matrices):
+        return tuple(jnp.eye(32) + 0 * jax.vmap(inverse_cholesky)(m) for m in matrices)
+
+    identity = jnp.tile(jnp.eye(32), (512, 1, 1))
+    results = jax.jit(lambda m: lax.fori_loop(0, 20, step, (m, 2 * m, 3 * m, 4 * m)))(identity)
+    assert_allclose(results[3], identity)
+
+
+@pytest.mark.parametrize("size", [3, 32, 33, 77])
+def test_best_candidate_prefers_the_urgent(size):
+    score, none = np.random.default_rng(size).permutation(size) + 1.0, np.zeros(size, bool)
+    score[-1], best = 2 * size, jax.jit(best_candidate)
+    assert best(score, ~none, none) == (size - 1, True, False)
+    assert best(score, ~none, score == score.min()) == (score.argmin(), True, True)
+    assert not best(score, none, none)[1]
