@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.flatten_util import ravel_pytree
 
 Root = TypeVar("Root")
 
@@ -43,13 +44,17 @@ def implicit_root(
         root = attach(*primals)
         push = _jvp(lambda data: condition(root, data, context), data, tangents[1])
         solve = inverse(*lax.stop_gradient((root, data, context)))
+        # Flat, as jax 0.10 cannot transpose a solve whose right side has a constant leaf.
+        flat, unravel = ravel_pytree(keep(push, found))
+
+        def times(v: jax.Array) -> jax.Array:
+            moved = jax.jvp(lambda root: condition(root, data, context), (root,), (unravel(v),))[1]
+            return ravel_pytree(moved)[0]
+
         shift = lax.custom_linear_solve(
-            lambda v: jax.jvp(lambda root: condition(root, data, context), (root,), (v,))[1],
-            keep(push, found),
-            lambda _, rhs: solve(rhs),
-            symmetric=True,
+            times, flat, lambda _, v: ravel_pytree(solve(unravel(v)))[0], symmetric=True
         )
-        return root, jax.tree.map(jnp.negative, keep(shift, found))
+        return root, keep(unravel(-shift), found)
 
     identity.defjvp(rule, symbolic_zeros=True)
     attach = _shield(identity)

@@ -12,7 +12,7 @@ from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs import embedding
 from convexa.programs.elastic import conic_model
 from convexa.programs.embedding import Iterate
-from convexa.programs.optimality import Equations, good_enough
+from convexa.programs.optimality import Equations, rounding
 from convexa.programs.problem import Outcome, Point, Problem
 from convexa.programs.scaling import equilibrate, power_of_two
 
@@ -81,7 +81,9 @@ def solve(
         residual = measure(new)
         moved = largest(jnp.where(signed, new.z / old.z - 1, 0))
         settled = (newton.length == 1) & (moved < 0.1)
-        accurate = (residual <= good_enough(tol)) | (jnp.maximum(residual, state.residual) <= tol)
+        accurate = (residual <= jnp.minimum(tol, rounding(tol))) | (
+            jnp.maximum(residual, state.residual) <= tol
+        )
         new_state = _Centring(new, residual, first_status((settled & accurate, Status.SOLVED)))
         return choose(
             jnp.isfinite(residual), new_state, state._replace(status=jnp.int32(Status.DIVERGED))
