@@ -77,3 +77,8 @@ def test_bad_arguments_are_named(change, error, message):
 def test_a_program_too_large_to_factor_is_refused_at_once():
     with pytest.raises(ValueError, match="past the limit"):
         cx.lp(np.ones(10**5), lb=0)
+
+
+def test_an_empty_batch():
+    slopes = jax.vmap(jax.grad(lambda q: cx.qp(**PLAIN | {"q": q}).x.sum()))
+    assert jax.eval_shape(slopes, np.ones((0, 2))).shape == (0, 2)

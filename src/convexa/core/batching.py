@@ -92,7 +92,9 @@ def where_needed(needed: jax.Array, function: Callable[[Any], T], args: Any, def
                 lambda: jax.vmap(choose)(needed, at_once(args), default),
             )
 
-        if batched[0]:
+        if not size:
+            result = default
+        elif batched[0]:
             result = where_needed(jnp.any(needed), those_in_need, (needed, args, default), default)
         else:
             result = where_needed(needed, at_once, args, default)
