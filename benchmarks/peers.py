@@ -27,13 +27,15 @@ def spread(batch: Program) -> Program:
     count, n = batch["q"].shape
     full = {"P": np.zeros((n, n))} | batch
     shapes = {name: (count, *full[name].shape[-2 if name.isupper() else -1 :]) for name in full}
-    return {name: np.array(np.broadcast_to(full[name], shapes[name]), float) for name in full}
+    return {
+        name: np.array(np.broadcast_to(full[name], shapes[name]), float, order="C") for name in full
+    }
 
 
 def solvers(batch: Program) -> Iterator[Entrant]:
     """Entrants that return x."""
     full = spread(batch)
-    yield Entrant("DAQP", _daqp(full, linear="P" not in batch))
+    yield Entrant("DAQP", _daqp(full, linear="P" not in batch, shared=batch["G"].ndim == 2))
     yield Entrant("PIQP", _piqp(full))
     for method in _MOREAU_METHODS["P" not in batch :]:
         yield Entrant(f"moreau {method}", _moreau(batch, method))
@@ -74,13 +76,24 @@ def reference_gradient(batch: Program) -> np.ndarray:
     return np.array([x @ inverse[:, -m:] for x, inverse in zip(*reference(batch), strict=True)])
 
 
-def _daqp(full: Program, linear: bool) -> Callable[[], np.ndarray]:
+def _daqp(full: Program, linear: bool, shared: bool) -> Callable[[], np.ndarray]:
     rows, upper = (np.concatenate([full[a], full[b]], axis=1) for a, b in ("AG", "bh"))
     lower = np.concatenate([full["b"], np.full_like(full["h"], -1e30)], axis=1)
     sense = np.where(lower[0] > -1e30, _DAQP_EQUALITY, 0).astype(np.int32)
     curvature = [None] * len(rows) if linear else full["P"]
     problems = list(zip(curvature, full["q"], rows, upper, lower, strict=True))
     settings = {"eps_prox": 1.0} if linear else {}
+
+    def reusing_the_factors() -> np.ndarray:
+        model, solutions = daqp.Model(), []
+        model.setup(*problems[0], sense)
+        for _, q, _, high, low in problems:
+            model.update(f=q, bupper=high, blower=low, sense=sense)
+            solutions.append(model.solve()[0].copy())
+        return np.array(solutions)
+
+    if shared and not linear:
+        return reusing_the_factors
     return lambda: np.array([daqp.solve(*one, sense, **settings)[0] for one in problems])
 
 
