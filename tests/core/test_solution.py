@@ -37,3 +37,9 @@ def test_repr_is_short():
     assert repr(BATCH).startswith(
         "Solution(status={SOLVED: 1, MAX_ITER: 1, INFEASIBLE: 1}, x=float64[3, 2],"
     )
+
+
+def test_a_status_array_names_its_member():
+    assert cx.Status(BATCH.status[1]) is cx.Status.INFEASIBLE
+    with pytest.raises(ValueError, match="not a valid Status"):
+        cx.Status(99)

@@ -20,6 +20,11 @@ class Status(enum.IntEnum):
     NOT_CONVEX = 7
     INVALID_INPUT = 8
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Status | None":
+        """Let `Status(solution.status)` work: Python 3.13 does not look up an array by equality."""
+        return next((status for status in cls if status == value), None)
+
 
 RUNNING = -1
 """The code of a problem that has no verdict yet. It never reaches the caller."""
