@@ -13,6 +13,26 @@ _KEEP: list[Any] = []
 """A compiled program does not keep alive the solver that its host callback calls."""
 
 
+class Run(NamedTuple):
+    """What the command line asks of one race."""
+
+    title: str
+    rng: np.random.Generator
+    dtype: type
+    turns: int
+    shared: bool
+    linear: bool
+
+    @property
+    def tol(self) -> float:
+        """Our default tolerance, which peers are given."""
+        return 1e-8 if self.dtype is np.float64 else 1e-5
+
+    def normal(self, *shape: int) -> np.ndarray:
+        """Standard normal numbers of the race's type."""
+        return self.rng.normal(size=shape).astype(self.dtype)
+
+
 class Entrant(NamedTuple):
     """A solver, ready to run on one workload. Memory is known only for programs that XLA runs."""
 
@@ -35,13 +55,13 @@ def compiled(name: str, function: Callable[..., Any], *args: Any) -> Entrant:
     return Entrant(name, lambda: jax.block_until_ready(program(*args)), seconds, peak)
 
 
-def race(
-    title: str, entrants: list[Entrant], reference: np.ndarray, turns: int, accuracy: float
-) -> None:
+def race(run: Run, entrants: list[Entrant], reference: np.ndarray, *accuracies: float) -> None:
     """Print each entrant's figures, and the first one's lead over the fastest accurate peer.
 
-    Each run returns an array like `reference`, with one row per problem.
+    Each run returns an array like `reference`, with one row per problem. The accuracies are for
+    float64 and float32.
     """
+    title, turns, accuracy = run.title, run.turns, accuracies[run.dtype is np.float32]
     # The 99th percentile, so that a peer is not ruled out by one unlucky problem.
     misses = [np.abs(np.asarray(entrant.run()) - reference).max(axis=1) for entrant in entrants]
     errors = [np.quantile(np.nan_to_num(miss, nan=1e9), 0.99) for miss in misses]
@@ -56,7 +76,8 @@ def race(
         seconds = "-" if entrant.compile_seconds is None else f"{entrant.compile_seconds:.1f}"
         peak = "-" if entrant.peak_bytes is None else f"{entrant.peak_bytes / 1e6:.1f}"
         print(f"  {entrant.name:18}{median * 1e6:11.2f}{error:10.0e}{seconds:>11}{peak:>9}")
-    peers = list(zip(medians, errors, entrants, strict=True))[1:]
+    results = zip(medians, errors, entrants, strict=True)
+    peers = [result for result in results if not result[2].name.startswith("convexa")]
     accurate = [(median, entrant.name) for median, error, entrant in peers if error <= accuracy]
     if accurate:
         median, name = min(accurate)

@@ -27,6 +27,9 @@ _CHUNK_BYTES = 2**22
 _KERNEL_BYTES = 2**17
 """A loop that fills no larger array than this compiles to one kernel, up to ten times faster."""
 
+_TINY_OPERATOR = 200
+"""With no more entries than this, a loop is faster across a chunk than within one problem."""
+
 
 def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
     """Choose between two ways to compute the same thing. Each is right on every device.
@@ -62,6 +65,24 @@ def in_chunks(
         return _map_chunks(lambda rest: finish(shared, rest), size, batched[1:], (rest,))
 
     return _with_layout(whole, layout)
+
+
+def by_operator(function: Callable[..., T], *, singly: bool) -> Callable[..., T]:
+    """`function(A, ...)`, whose `vmap` on a CPU goes in chunks, or singly, unless all share A.
+
+    Together, products with a shared matrix become one matrix product.
+    """
+
+    def layout(size: int, batched: Any, *args: Any) -> T:
+        own, shared = 0, 0
+        for leaf, flag in zip(jax.tree.leaves(args[0]), jax.tree.leaves(batched[0]), strict=True):
+            entries = leaf.size * jnp.issubdtype(leaf.dtype, jnp.inexact)
+            own, shared = own + flag * entries // size, shared + (not flag) * entries
+        if own <= shared or (singly and own <= _TINY_OPERATOR):
+            return jax.vmap(function, _axes(batched), axis_size=size)(*args)
+        return (_map if singly else _map_chunks)(function, size, batched, args)
+
+    return _with_layout(function, layout)
 
 
 def where_needed(needed: jax.Array, function: Callable[[Any], T], args: Any, default: T) -> T:

@@ -1,12 +1,15 @@
 """Dense products and factorisations, at full precision on every device."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
+import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from convexa.core.batching import by_platform, one_by_one, put, take
 from convexa.core.control import repeat
@@ -24,7 +27,20 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`. GPUs and TPUs round the operands unless asked not to."""
     if a.ndim == b.ndim == 2 and 0 < len(b) <= _SMALL_ORDER:
         return sum((a[:, k : k + 1] * b[k : k + 1] for k in range(1, len(b))), a[:, :1] * b[:1])
+    if min(a.ndim, b.ndim) == 1 and max(a.size, b.size) > _SMALL_ORDER**2:
+        return _with_vector(a, b)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+@jax.jit
+def _with_vector(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A CPU never rounds operands, but `HIGHEST` stops it reordering sums: up to 7 times slower."""
+    return lax.platform_dependent(
+        a,
+        b,
+        cpu=functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT),
+        default=functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST),
+    )
 
 
 def rescale(row: jax.Array, matrix: jax.Array, column: jax.Array) -> jax.Array:
@@ -53,12 +69,55 @@ def reciprocal(array: jax.Array, at_zero: jax.Array | float = 1.0) -> jax.Array:
     return jnp.where(array > 0, 1 / array, at_zero)
 
 
+def power_of_two(size: jax.Array) -> jax.Array:
+    """The largest power of two that is not above a positive size."""
+    bits = jnp.finfo(size.dtype).nmant
+    integers = lax.bitcast_convert_type(size, f"int{8 * size.dtype.itemsize}")
+    return lax.bitcast_convert_type(integers >> bits << bits, size.dtype)
+
+
+def unit_of(array: jax.Array, axis: int | None = None) -> jax.Array:
+    """A power of two near the largest magnitude, or one for zeros. Dividing by it is exact."""
+    size = lax.stop_gradient(largest(array, axis))
+    return jnp.where(size >= jnp.finfo(size.dtype).tiny, power_of_two(size), 1)
+
+
+def inner(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The real part of aᴴb."""
+    return jnp.real(dot(jnp.conj(a), b))
+
+
+def length(vector: jax.Array) -> jax.Array:
+    """The Euclidean norm of a vector whose squares neither overflow nor underflow."""
+    return jnp.sqrt(inner(vector, vector))
+
+
+def norm(array: jax.Array, axis: int | None = None) -> jax.Array:
+    """The Euclidean norm, at any scale."""
+    unit = unit_of(array, axis)
+    ratios = array / (unit if axis is None else jnp.expand_dims(unit, axis))
+    return unit * jnp.sqrt(jnp.sum(ratios**2, axis))
+
+
+def scaled(factor: jax.Array, vector: jax.Array) -> jax.Array:
+    """A real factor times a vector that may be complex, even under strict promotion."""
+    return jnp.asarray(factor).astype(vector.dtype) * vector
+
+
+def noise(count: int, like: jax.Array) -> jax.Array:
+    """Fixed vectors like this one, uniform on (−1, 1), from a hash: `jax.random` compiles slowly."""
+    bits = jnp.arange(1, count * len(like) + 1, dtype=jnp.uint32).reshape(count, -1)
+    for _ in range(3):
+        bits = (bits ^ (bits >> 15)) * jnp.uint32(0x9E3779B1)
+    return (bits.astype(jnp.float32) * 2.0**-31 - 1).astype(like.dtype)
+
+
 def epsilon(array: jax.Array) -> float:
     """The spacing of the array's floating type at one."""
     return float(jnp.finfo(array.dtype).eps)
 
 
-def _lapack(function: Callable[..., T]) -> Callable[..., T]:
+def lapack(function: Callable[..., T]) -> Callable[..., T]:
     """Before jax 0.11.2, batched LAPACK calls deadlock once they fill the CPU's thread pool."""
     return one_by_one(function) if jax.__version_info__ < (0, 11, 2) else function
 
@@ -68,6 +127,8 @@ def inverse_cholesky(matrix: jax.Array) -> jax.Array:
     order = len(matrix)
     if order > _SMALL_ORDER:
         return _invert_factor(matrix)
+    if order > _SMALL_ORDER // 2:
+        return _invert_by_halves(matrix)
     index = jnp.arange(order, dtype=jnp.int32)
 
     def eliminate(k: jax.Array, work: jax.Array) -> jax.Array:
@@ -81,12 +142,21 @@ def inverse_cholesky(matrix: jax.Array) -> jax.Array:
     return jnp.tril(repeat(order, eliminate, matrix)).T if order else matrix
 
 
+def _invert_by_halves(matrix: jax.Array) -> jax.Array:
+    """Two loops over a quarter of the matrix each take half the time of one over all of it."""
+    half = len(matrix) // 2
+    first = inverse_cholesky(matrix[:half, :half])
+    link = dot(first.T, matrix[:half, half:])
+    second = inverse_cholesky(matrix[half:, half:] - dot(link.T, link))
+    return jnp.block([[first, -dot(dot(first, link), second)], [jnp.zeros_like(link.T), second]])
+
+
 def is_well_pivoted(matrix: jax.Array, inverse_factor: jax.Array, power: float) -> jax.Array:
     """Whether each Cholesky pivot is at least epsilon**power of its diagonal entry."""
     return jnp.all(diagonal(inverse_factor) ** 2 * diagonal(matrix) < epsilon(matrix) ** -power)
 
 
-@_lapack
+@lapack
 def _invert_factor(matrix: jax.Array) -> jax.Array:
     # LAPACK stores by columns, so these two transposes save two copies.
     factor = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
@@ -94,20 +164,20 @@ def _invert_factor(matrix: jax.Array) -> jax.Array:
     return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True).T
 
 
-@_lapack
+@lapack
 def is_positive_definite(matrix: jax.Array) -> jax.Array:
     """Whether a symmetric matrix has a Cholesky factor."""
     return jnp.all(diagonal(lax.linalg.cholesky(matrix, symmetrize_input=False)) > 0)
 
 
-@_lapack
+@lapack
 def lu_factor(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The packed LU factors and the row order."""
     packed, _, order = lax.linalg.lu(matrix)
     return packed, order
 
 
-@_lapack
+@lapack
 def lu_solve(factors: tuple[jax.Array, jax.Array], rhs: jax.Array) -> jax.Array:
     """Solve with the result of `lu_factor`."""
     packed, order = factors
@@ -115,7 +185,7 @@ def lu_solve(factors: tuple[jax.Array, jax.Array], rhs: jax.Array) -> jax.Array:
     return jax.scipy.linalg.solve_triangular(packed, half)
 
 
-@_lapack
+@lapack
 def svd(matrix: jax.Array) -> Any:
     """The thin SVD. Entries that are not finite count as zero: LAPACK never returns on them."""
     return tuple(jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0), full_matrices=False))

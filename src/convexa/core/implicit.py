@@ -19,17 +19,19 @@ def implicit_root(
     data: Any,
     context: Any,
     found: jax.Array,
+    transposed_inverse: Callable[[Root, Any, Any], Callable[[Root], Root]] | None = None,
 ) -> Root:
     """Give `root`, found without derivatives, those of the solution of `condition = 0` in `data`.
 
     Args:
-        condition: `(root, data, context) -> residual`, with a symmetric Jacobian in the root.
-        inverse: `(root, data, context) -> solve`, where `solve` applies that Jacobian's inverse.
-            It is never differentiated.
+        condition: `(root, data, context) -> residual`.
+        inverse: `(root, data, context) -> solve`, where `solve` applies the inverse of the
+            condition's Jacobian in the root. It is never differentiated.
         root: The solution. Finite, even where none was found.
         data: What the root depends on. Finite, even where no root was found.
         context: Whatever else the two functions need; it has no derivative.
         found: Where false, every derivative is exactly zero.
+        transposed_inverse: `inverse` for the Jacobian's transpose, unless that is symmetric.
     """
 
     def keep(tree: Root, found: jax.Array) -> Root:
@@ -43,7 +45,6 @@ def implicit_root(
         _, data, context, found = primals
         root = attach(*primals)
         push = _jvp(lambda data: condition(root, data, context), data, tangents[1])
-        solve = inverse(*lax.stop_gradient((root, data, context)))
         # Flat, as jax 0.10 cannot transpose a solve whose right side has a constant leaf.
         flat, unravel = ravel_pytree(keep(push, found))
 
@@ -51,13 +52,16 @@ def implicit_root(
             moved = jax.jvp(lambda root: condition(root, data, context), (root,), (unravel(v),))[1]
             return ravel_pytree(moved)[0]
 
-        shift = lax.custom_linear_solve(
-            times, flat, lambda _, v: ravel_pytree(solve(unravel(v)))[0], symmetric=True
-        )
+        def flat_solve(inverse: Callable[..., Any]) -> Callable[..., jax.Array]:
+            solve = inverse(*lax.stop_gradient((root, data, context)))
+            return lambda _, v: ravel_pytree(solve(unravel(v)))[0]
+
+        solves = [flat_solve(each) for each in (inverse, transposed_inverse) if each]
+        shift = lax.custom_linear_solve(times, flat, *solves, symmetric=len(solves) == 1)
         return root, keep(unravel(-shift), found)
 
     identity.defjvp(rule, symbolic_zeros=True)
-    attach = _shield(identity)
+    attach = shield(identity)
     return attach(lax.stop_gradient(root), data, lax.stop_gradient(context), found)
 
 
@@ -83,7 +87,7 @@ def optimal_value(
         return attach(*primals), slope
 
     identity.defjvp(rule, symbolic_zeros=True)
-    attach = _shield(identity)
+    attach = shield(identity)
     return attach(lax.stop_gradient(value), root, data, lax.stop_gradient(context))
 
 
@@ -96,7 +100,26 @@ def finite_part(array: jax.Array) -> jax.Array:
 finite_part.defjvp(lambda primals, tangents: (finite_part(*primals), tangents[0]))
 
 
-def _shield(function: Callable[..., Any]) -> Callable[..., Any]:
+def derivative_where(live: jax.Array, tree: Root) -> Root:
+    """The same values, with zero derivative unless `live`, even if NaN flows back to them."""
+
+    def gate(leaf: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        return _gate(leaf, live)
+
+    return jax.tree.map(gate, tree)
+
+
+@jax.custom_jvp
+def _gate(array: jax.Array, live: jax.Array) -> jax.Array:
+    return array
+
+
+_gate.defjvp(lambda primals, tangents: (_gate(*primals), jnp.where(primals[1], tangents[0], 0)))
+
+
+def shield(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep `scan` from inlining a rule, which on jax 0.10 makes second derivatives wrong."""
     return jax.checkpoint(function, policy=jax.checkpoint_policies.everything_saveable)
 

@@ -29,16 +29,21 @@ def refuse_past_dense_limit(what: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def as_array(name: str, value: Any) -> Any:
-    """A real array or a Python number, from those, nested lists or a sparse matrix."""
-    if scipy.sparse.issparse(value) or isinstance(value, sparse.JAXSparse):
+def is_sparse(value: Any) -> bool:
+    """Whether this is a SciPy or JAX sparse matrix."""
+    return scipy.sparse.issparse(value) or isinstance(value, sparse.JAXSparse)
+
+
+def as_array(name: str, value: Any, *, real: bool = True) -> Any:
+    """An array or a Python number, from those, nested lists or a sparse matrix."""
+    if is_sparse(value):
         refuse_past_dense_limit(name, value.shape)
         value = value.todense()
     if type(value) in (bool, int, float):
         return float(value)
     if not isinstance(value, jax.Array):
         value = _from_host(name, value)
-    if jnp.issubdtype(jnp.result_type(value), jnp.complexfloating):
+    if real and jnp.iscomplexobj(value):
         raise TypeError(f"{name} must be real, but it is complex")
     return value
 
@@ -56,25 +61,29 @@ def _from_host(name: str, value: Any) -> Any:
     return array
 
 
-def promote(given: dict[str, Any], required: tuple[str, ...]) -> tuple[dict[str, Any], np.dtype]:
+def promote(
+    given: dict[str, Any], required: tuple[str, ...], *, real: bool = True
+) -> tuple[dict[str, Any], np.dtype]:
     """Cast the arguments that are not `None` to the type to compute in, and name the result's.
 
     A list of Python numbers takes the type of the arrays beside it, as one Python number does.
     Half precision is too coarse to factor a matrix, so it is computed in float32.
     """
     given = {name: value for name, value in given.items() if value is not None or name in required}
-    arrays = {name: as_array(name, value) for name, value in given.items()}
-    typed = [arrays[name] for name, value in given.items() if not _is_plain(value)]
+    arrays = {name: as_array(name, value, real=real) for name, value in given.items()}
+    typed = [arrays[name] for name, value in given.items() if not is_plain(value)]
+    kind = complex if any(map(jnp.iscomplexobj, arrays.values())) else float
     with jax.numpy_dtype_promotion("standard"):
-        result = jnp.result_type(float, *typed)
-    working = np.float64 if result.itemsize == 8 else np.float32
+        result = jnp.result_type(kind, *typed)
+    working = np.float32 if result.itemsize < 4 else result
     return {name: cast(array, working) for name, array in arrays.items()}, result
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Whether this is a Python number, or nested lists of them."""
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return type(value) in (bool, int, float)
+        return all(map(is_plain, value))
+    return type(value) in (bool, int, float, complex)
 
 
 def cast(array: Any, dtype: DTypeLike) -> Any:
@@ -94,6 +103,20 @@ def require_shape(name: str, array: Any, shape: tuple[int, ...], why: str) -> No
         )
 
 
+def require_matrix(name: str, shape: tuple[int, ...]) -> None:
+    """Raise unless there are two axes."""
+    if len(shape) != 2:
+        hint = "; use jax.vmap for a batch" if len(shape) > 2 else ""
+        raise ValueError(f"{name} must be a matrix, but has shape {shape}{hint}")
+
+
+def matrix(name: str, value: Any, *, real: bool = True) -> Any:
+    """`as_array` for what must be a matrix."""
+    array = as_array(name, value, real=real)
+    require_matrix(name, np.shape(array))
+    return array
+
+
 def vector_length(name: str, array: Any) -> int:
     """The length of what must be a vector."""
     if np.ndim(array) != 1:
@@ -104,7 +127,7 @@ def vector_length(name: str, array: Any) -> int:
 
 def default_tol(dtype: DTypeLike) -> float:
     """The relative optimality error that counts as solved."""
-    return 1e-8 if np.dtype(dtype).itemsize == 8 else 1e-5
+    return 1e-8 if jnp.finfo(dtype).bits == 64 else 1e-5
 
 
 def scalar_option(name: str, value: Any, *, may_be_zero: bool) -> Any:
@@ -120,7 +143,7 @@ def scalar_option(name: str, value: Any, *, may_be_zero: bool) -> Any:
 def tolerance(tol: Any, dtype: DTypeLike) -> Any:
     """The `tol` option as a scalar of the working type."""
     tol = default_tol(dtype) if tol is None else scalar_option("tol", tol, may_be_zero=False)
-    return cast(tol, dtype)
+    return cast(tol, jnp.finfo(dtype).dtype)
 
 
 def budget(max_iter: Any) -> Any:
@@ -131,10 +154,10 @@ def budget(max_iter: Any) -> Any:
     return cast(max_iter if isinstance(max_iter, jax.Array) else min(max_iter, NO_BUDGET), np.int32)
 
 
-def history_length(history: Any) -> int:
-    """The `history` option. It sets array sizes, so it cannot be traced."""
-    if isinstance(history, bool) or not isinstance(history, numbers.Integral):
-        raise TypeError(f"history must be a Python int, the number of steps to keep: {history!r}")
-    if history < 0:
-        raise ValueError(f"history must be zero or more, but is {history}")
-    return int(history)
+def static_count(name: str, value: Any, least: int = 0) -> int:
+    """An option that sets array sizes, so that it cannot be traced."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python int, as it sets array sizes, but is {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be {least or 'zero'} or more, but is {value}")
+    return int(value)

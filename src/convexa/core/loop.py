@@ -48,7 +48,7 @@ class Log:
         def blank(leaf: jax.Array) -> jax.Array:
             return jnp.full((history, *leaf.shape), jnp.nan, leaf.dtype)
 
-        scalars = blank(jnp.zeros((), jnp.result_type(*jax.tree.leaves(x))))
+        scalars = blank(jnp.zeros((), jnp.finfo(jnp.result_type(*jax.tree.leaves(x))).dtype))
         record = History(scalars, scalars, jax.tree.map(blank, x) if iterates else None)
         return cls(jnp.int32(0), record if history else None, meter)
 

@@ -1,7 +1,7 @@
 """The result that every solver returns."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +94,25 @@ class Solution:
         fields = {name: getattr(self, name) for name in ("x", "value", "iterations", "residual")}
         shown = ", ".join(f"{name}={_brief(field)}" for name, field in fields.items())
         return f"Solution(status={_tally(self.status)}, {shown})"
+
+
+S = TypeVar("S", bound=Solution)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def extends_solution(cls: type[S]) -> type[S]:
+    """Declare a `Solution` with more fields."""
+    declare = dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+    return jax.tree_util.register_dataclass(declare(cls))
+
+
+def with_dtype(solution: S, dtype: np.dtype) -> S:
+    """Round what was computed in float32 to the half precision that the caller gave."""
+    if dtype.itemsize >= 4:
+        return solution
+    return jax.tree.map(
+        lambda leaf: leaf.astype(dtype) if leaf.dtype == np.float32 else leaf, solution
+    )
 
 
 def _is_concrete(leaf: object) -> bool:

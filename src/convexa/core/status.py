@@ -34,7 +34,7 @@ ADVICE = {
     Status.NOT_CONVERGED: (
         "the optimality conditions could not be met to tol; try float64 or a larger tol"
     ),
-    Status.DIVERGED: "the iterates grew without bound; shorten the step",
+    Status.DIVERGED: "the iterates grew without bound; shorten the step, or check that a solution exists",
     Status.INFEASIBLE: (
         "no point meets the constraints; `certificate` weights the rows that conflict,"
         " and soft= turns inequalities into penalties"
@@ -42,10 +42,13 @@ ADVICE = {
     Status.UNBOUNDED: (
         "the objective falls for ever along `certificate.ray`; add a bound or some curvature"
     ),
-    Status.NOT_CONVEX: "the matrix has a negative eigenvalue; check its sign, or shift it",
+    Status.NOT_CONVEX: (
+        "the matrix has a negative eigenvalue, or a zero one where it must be definite;"
+        " check its sign, or shift it"
+    ),
     Status.INVALID_INPUT: (
-        "the data hold a NaN, an infinity that means nothing, or a negative option;"
-        " check what computes them"
+        "the data hold a NaN, an infinity that means nothing, a negative option, or a matrix that"
+        " should be symmetric and is not; check what computes them"
     ),
 }
 

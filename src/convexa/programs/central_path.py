@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from convexa.core.control import choose
-from convexa.core.dense import largest, reciprocal
+from convexa.core.dense import largest, power_of_two, reciprocal
 from convexa.core.loop import Log, Snapshot, iterate
 from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs import embedding
@@ -14,7 +14,7 @@ from convexa.programs.elastic import conic_model
 from convexa.programs.embedding import Iterate
 from convexa.programs.optimality import Equations, rounding
 from convexa.programs.problem import Outcome, Point, Problem
-from convexa.programs.scaling import equilibrate, power_of_two
+from convexa.programs.scaling import equilibrate
 
 _STEPS = 100
 _HEADROOM = 8

@@ -144,7 +144,11 @@ def _program(
     if mu is not None and method == "active_set":
         raise ValueError('smooth needs the central path: use method="auto" or "interior_point"')
     settings = Settings(
-        method, inputs.history_length(history), bool(iterates), bool(progress), result_dtype
+        method,
+        inputs.static_count("history", history),
+        bool(iterates),
+        bool(progress),
+        result_dtype,
     )
     options = (_start(init, data, dtype), inputs.tolerance(tol, dtype), inputs.budget(max_iter))
     return solve_program(data, mu, *options, settings=settings)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from convexa.core.control import repeat, while_loop
-from convexa.core.dense import diagonal, dot, largest, reciprocal, rescale
+from convexa.core.dense import diagonal, dot, largest, power_of_two, reciprocal, rescale
 from convexa.programs.problem import Point, Problem
 
 _RUIZ_PASSES = 8
@@ -69,13 +69,6 @@ def equilibrate(problem: Problem, forget_units: jax.Array) -> Scaling:
     cost = jnp.where(forget_units | (pull == 0), jnp.maximum(pull, bend), pull)
     cost = jnp.where(cost > 0, cost, largest(jnp.where(problem.soft, problem.upper / row, 0)))
     return Scaling(row, column, power_of_two(reciprocal(cost)))
-
-
-def power_of_two(size: jax.Array) -> jax.Array:
-    """The largest power of two that is not above a positive size."""
-    bits = jnp.finfo(size.dtype).nmant
-    integers = jax.lax.bitcast_convert_type(size, f"int{8 * size.dtype.itemsize}")
-    return jax.lax.bitcast_convert_type(integers >> bits << bits, size.dtype)
 
 
 def _geometric_columns(problem: Problem, matrix: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from convexa.core.control import vary_alike
 from convexa.core.dense import epsilon, largest
 from convexa.core.loop import Log
 from convexa.core.progress import Meter
-from convexa.core.solution import Solution
+from convexa.core.solution import Solution, with_dtype
 from convexa.core.status import has_answer
 from convexa.programs import engines
 from convexa.programs.data import Certificate, Data, Dual, name_rows, stack_rows, standard_form
@@ -69,9 +69,7 @@ def solve_program(
         certificate=Certificate(*name_rows(given, proof.weights), proof.ray),
         history=history and history._replace(value=history.value + fixed.offset),
     )
-    return jax.tree.map(
-        lambda leaf: leaf.astype(settings.dtype) if leaf.dtype == x.dtype else leaf, solution
-    )
+    return with_dtype(solution, settings.dtype)
 
 
 def _with_an_idle_row(data: Data) -> Data:

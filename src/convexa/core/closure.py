@@ -1,0 +1,99 @@
+"""Split a user's function into a program, which `jit` can cache, and the arrays that it reads.
+
+Were the function itself static, a cached solver would keep its old arrays after they changed, and
+would have no derivative in them. So it is traced at each call, and programs compare by content.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.tree_util import Partial
+
+_FEW_ENTRIES = 16
+"""Past this, asking for the full precision that a CPU has anyway slows its products."""
+
+
+def hoist(function: Callable[..., Any], *examples: Any) -> Partial:
+    """`function` as a pytree whose leaves are the arrays that it closes over."""
+
+    def exact(*args: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args)
+
+    def anywhere(*args: Any) -> Any:
+        if sum(leaf.size for leaf in jax.tree.leaves(args)) <= _FEW_ENTRIES:
+            return exact(*args)
+        return lax.platform_dependent(*args, cpu=lambda *args: function(*args), default=exact)
+
+    closed, result = jax.make_jaxpr(anywhere, return_shape=True)(*examples)
+    return Partial(_Program(closed, jax.tree.structure(result)), tuple(closed.consts))
+
+
+def is_hoisted(function: Partial) -> bool:
+    """Whether this is a user's function, from `hoist`."""
+    return isinstance(function.func, _Program)
+
+
+class _Program:
+    """A trace without its arrays, equal to any other trace of the same computation."""
+
+    def __init__(self, closed: ClosedJaxpr, results: Any) -> None:
+        jaxpr = closed.jaxpr
+        inputs = [*jaxpr.constvars, *jaxpr.invars]
+        # Rebuilt, so that JAX's caches keep neither the arrays nor the tracers of the first call.
+        self._jaxpr = Jaxpr(
+            [],
+            inputs,
+            jaxpr.outvars,
+            jaxpr.eqns,
+            jaxpr.effects,
+            jaxpr.debug_info.with_unknown_names(),
+        )
+        self._results = results
+        self._key = (_describe(self._jaxpr), results)
+        self._hash = hash(self._key)
+
+    def __call__(self, arrays: tuple[jax.Array, ...], *args: Any) -> Any:
+        flat = jax.core.eval_jaxpr(self._jaxpr, [], *arrays, *jax.tree.leaves(args))
+        return jax.tree.unflatten(self._results, flat)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self._key == other._key
+
+
+def _describe(part: Any) -> Hashable:
+    """What tells one part of a trace from another."""
+    if isinstance(part, Jaxpr | ClosedJaxpr):
+        # The arrays inside an inner `jit` are part of the program, and JAX caches that object.
+        return (
+            part if getattr(part, "consts", ()) else _describe_steps(getattr(part, "jaxpr", part))
+        )
+    if isinstance(part, tuple | list):
+        return tuple(map(_describe, part))
+    if hasattr(part, "call_wrapped"):  # A custom derivative rule, wrapped afresh in each trace.
+        return part.debug_info.func_src_info
+    return part if isinstance(part, Hashable) else object()
+
+
+def _describe_steps(jaxpr: Jaxpr) -> Hashable:
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    made = (variable for step in jaxpr.eqns for variable in step.outvars)
+    numbers = {variable: number for number, variable in enumerate([*inputs, *made])}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return atom.aval, numbers[atom]
+
+    steps = tuple(
+        (step.primitive, tuple(map(name, step.invars)), _describe(sorted(step.params.items())))
+        for step in jaxpr.eqns
+    )
+    return tuple(map(name, inputs)), steps, tuple(map(name, jaxpr.outvars))

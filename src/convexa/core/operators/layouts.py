@@ -1,0 +1,141 @@
+"""Ways to store a sparse matrix that XLA multiplies quickly. Its own `BCSR` is ten times slower.
+
+A layout is planned on the host, with each entry's position among the matrix's values in place of
+the entry. `filled` then looks the values up.
+"""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from convexa.core.operators.base import STATIC, pytree
+
+_MOST_DIAGONALS = 64
+_MOST_DIAGONAL_FILL = 2.5
+"""Slots per entry up to which diagonals, which need no gather, beat padded rows."""
+
+_UNROLLED_WIDTH = 32
+"""Rows up to this long are summed term by term, in one kernel that runs across the rows."""
+
+_PADDING_SHARE = 0.03
+_FREE_PADDING = 2000
+"""One group of rows may waste that share of the entries, or this many, to save a kernel."""
+
+
+def _gather(vector: jax.Array, index: jax.Array) -> jax.Array:
+    return vector.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _look_up(values: jax.Array, slots: jax.Array) -> jax.Array:
+    return values.at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+@pytree
+class Diagonals:
+    """`entries[k, i]` is the matrix at (i, i + offsets[k])."""
+
+    entries: jax.Array
+    offsets: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+
+    def filled(self, values: jax.Array) -> Self:
+        return dataclasses.replace(self, entries=_look_up(values, self.entries))
+
+    def times(self, x: jax.Array) -> jax.Array:
+        rows = self.entries.shape[1]
+        before, after = max(0, -self.offsets[0]), max(0, self.offsets[-1] + rows - len(x))
+        padded = lax.optimization_barrier(jnp.pad(x, (before, after)))  # Fused, it adds branches.
+        shifted = (padded[before + offset :][:rows] for offset in self.offsets)
+        first, *rest = (entries * part for entries, part in zip(self.entries, shifted, strict=True))
+        return sum(rest, first)
+
+
+@pytree
+class PaddedRows:
+    """Rows in groups of about equal length, so that a few long ones do not pad the rest.
+
+    Each group's `entries` and `columns` have one row per matrix row. `place` says where each row of
+    the matrix is among the groups, unless that is where it was.
+    """
+
+    entries: tuple[jax.Array, ...]
+    columns: tuple[jax.Array, ...]
+    place: jax.Array | None
+    widths: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+
+    def filled(self, values: jax.Array) -> Self:
+        entries = tuple(_look_up(values, slots) for slots in self.entries)
+        return dataclasses.replace(self, entries=entries)
+
+    def times(self, x: jax.Array) -> jax.Array:
+        def group(entries: jax.Array, columns: jax.Array, width: int) -> jax.Array:
+            if width > _UNROLLED_WIDTH:
+                return jnp.sum(entries * _gather(x, columns), axis=1)
+            first, *rest = (entries[k] * _gather(x, columns[k]) for k in range(width))
+            return sum(rest, first)
+
+        # Without the barriers XLA fuses everything into one kernel that branches at each row.
+        sums = lax.optimization_barrier(list(map(group, self.entries, self.columns, self.widths)))
+        if self.place is None:
+            return sums[0]
+        return _gather(lax.optimization_barrier(jnp.concatenate(sums)), self.place)
+
+
+Layout = Diagonals | PaddedRows
+
+
+def plan(rows: np.ndarray, columns: np.ndarray, height: int) -> Layout:
+    """The fastest layout for entries at these places. A slot past the last entry is padding."""
+    layout = _plan_diagonals(rows, columns, height) or _plan_rows(rows, columns, height)
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(layout)
+
+
+def _plan_diagonals(rows: np.ndarray, columns: np.ndarray, height: int) -> Diagonals | None:
+    count = len(rows)
+    shifted = columns - rows + height
+    used = np.bincount(shifted) > 0
+    offsets = np.flatnonzero(used) - height
+    if not 0 < len(offsets) <= min(_MOST_DIAGONALS, _MOST_DIAGONAL_FILL * count / height):
+        return None
+    slots = np.full((len(offsets), height), count, np.uint32)
+    slots[(np.cumsum(used) - 1)[shifted], rows] = np.arange(count, dtype=np.uint32)
+    repeats = np.count_nonzero(slots < count) < count
+    return None if repeats else Diagonals(slots, tuple(offsets.tolist()))  # type: ignore[arg-type]
+
+
+def _plan_rows(rows: np.ndarray, columns: np.ndarray, height: int) -> PaddedRows:
+    count = len(rows)
+    lengths = np.bincount(rows, minlength=height)
+    starts = np.cumsum(lengths) - lengths
+    by_row = np.pad(np.argsort(rows, kind="stable").astype(np.uint32), (0, 1), constant_values=count)
+    columns = np.pad(columns.astype(np.uint32), (0, 1))
+    widths = _group_widths(lengths)
+    group_of = np.searchsorted(widths, lengths)
+    groups = [np.flatnonzero(group_of == group) for group in range(len(widths))]
+
+    def slots_of(members: np.ndarray, width: int) -> np.ndarray:
+        along = np.arange(width)[:, None]
+        slots = by_row[np.where(along < lengths[members], starts[members] + along, count)]
+        return slots if width <= _UNROLLED_WIDTH else slots.T
+
+    slots = tuple(map(slots_of, groups, widths))
+    place = np.empty(height, np.uint32)
+    place[np.concatenate(groups)] = np.arange(height)
+    moved = place if len(groups) > 1 else None
+    return PaddedRows(slots, tuple(columns[part] for part in slots), moved, widths)  # type: ignore[arg-type]
+
+
+def _group_widths(lengths: np.ndarray) -> tuple[int, ...]:
+    """From the longest rows down, start a new group whenever the padding has grown too large."""
+    allowed = max(_FREE_PADDING, _PADDING_SHARE * lengths.sum())
+    distinct, counts = np.unique(np.maximum(lengths, 1), return_counts=True)
+    widths, padding = [int(distinct[-1])], 0
+    for length, count in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        padding += (widths[-1] - length) * count
+        if padding > allowed:
+            widths, padding = [*widths, length], 0
+    return tuple(reversed(widths))

@@ -1,0 +1,1 @@
+"""QR, least squares, Krylov methods and their preconditioners."""
