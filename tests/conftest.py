@@ -1,3 +1,5 @@
+import os
+
 import jax
 from hypothesis import settings
 
@@ -6,3 +8,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+# Compiling is nearly all of the tests' time. Set XLA_FLAGS, even to nothing, to optimise as usual.
+_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)

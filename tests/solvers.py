@@ -3,7 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
+from jax.experimental import sparse
+from jax.flatten_util import ravel_pytree
 
 import convexa as cx
 
@@ -37,7 +42,126 @@ def _infeasible(data):
     return data | {"b": data["b"] + 100}
 
 
+_SYSTEM = _arrays(A=[[4, 1, 0], [1, 3, -1], [0, -1, 2]], b=[1, 2, -1])
+_FIT = _arrays(
+    A=[[1, 2, 0], [0, 1, 1], [3, -1, 2], [1, 1, 1]], b=[1, 0, 2, -1], weights=[1, 2, 3, 1]
+)
+_WIDE_FIT = _arrays(A=_FIT["A"].T, b=[1, 0, 2])
+_RANK_TWO = _arrays(left=_FIT["A"][:, :2], right=[[1, 0, 2], [1, 1, -1]])
+_ENTRIES = scipy.sparse.coo_array(_SYSTEM["A"])
+
+
+def _negated(name):
+    return lambda data: data | {name: -data[name]}
+
+
+def _overflowed(name):
+    return lambda data: data | {name: data[name] + np.inf}
+
+
+def _tightly(solver, A, data, **more):
+    """Finite differences need more digits than the default tol gives."""
+    options = {"tol": 3e-15} if data["b"].dtype == np.float64 else {}
+    options |= {
+        name: data[name] for name in ("tol", "max_iter", "weights", "ridge") if name in data
+    }
+    return solver(A, data["b"], **options, **more)
+
+
+def _krylov(solver, spoil=None):
+    symmetrise = solver is cx.minres
+
+    def solve(data):
+        return _tightly(solver, (data["A"] + data["A"].T) / 2 if symmetrise else data["A"], data)
+
+    return Solver(solver.__name__, solve, _SYSTEM, spoil or _negated("A"))
+
+
+def _cg_on_a_closure(data):
+    A, shift = data["A"], data["shift"]
+    M = cx.precondition.jacobi(A)
+    return _tightly(cx.cg, lambda v: A @ v + jnp.sqrt(shift) * v, data, M=M)
+
+
+def _cg_on_entries(data):
+    A = sparse.BCOO((data["values"], np.transpose(_ENTRIES.coords)), shape=_ENTRIES.shape)
+    return _tightly(cx.cg, A, data, M=cx.precondition.block_jacobi(A, 2))
+
+
+def _product(data):
+    """A matrix of rank two. Like any product, it would send NaN back to factors that hold one."""
+    return jnp.nan_to_num(data["left"]) @ jnp.nan_to_num(data["right"])
+
+
+def _sampled_logdet(data):
+    """For a diagonal matrix the estimate and its derivatives are exact."""
+    A = cx.operator(jnp.diag(data["diagonal"]))
+    return cx.logdet(A, key=jax.random.key(0), probes=2, M=cx.precondition.jacobi(A))
+
+
+def _of_arrays(name, function, data):
+    """A function that returns arrays, and NaN for infinite data."""
+
+    def solve(data):
+        x = ravel_pytree(function(data))[0]
+        status = jnp.where(jnp.isfinite(x).all(), 0, jnp.int32(cx.Status.INVALID_INPUT))
+        return cx.Solution(x, x[0], None, status, status, x[0], x)
+
+    return Solver(name, solve, data, _overflowed(next(iter(data))))
+
+
+def _projector(subspace):
+    basis = jnp.nan_to_num(subspace.basis)
+    return jnp.where(subspace.dimension < 0, jnp.nan, basis @ basis.T)
+
+
 SOLVERS = [
+    Solver(
+        "cg-closure", _cg_on_a_closure, _SYSTEM | _arrays(shift=[1, 2, 1]), _negated("shift"), True
+    ),
+    Solver(
+        "cg-sparse",
+        _cg_on_entries,
+        _arrays(values=_ENTRIES.data, b=_SYSTEM["b"]),
+        _negated("values"),
+    ),
+    *map(_krylov, (cx.cg, cx.steepest_descent, cx.richardson, cx.chebyshev)),
+    _krylov(cx.minres, _overflowed("b")),
+    Solver(
+        "lstsq", lambda data: cx.lstsq(**data), _FIT | _arrays(ridge=0.3), _negated("weights"), True
+    ),
+    Solver("lstsq-wide", lambda data: cx.lstsq(**data), _WIDE_FIT, _overflowed("A")),
+    Solver(
+        "lstsq-wide-ridge",
+        lambda data: cx.lstsq(**data),
+        _WIDE_FIT | _arrays(ridge=0.3),
+        _negated("ridge"),
+    ),
+    Solver(
+        "lstsq-deficient",
+        lambda data: cx.lstsq(_product(data), data["b"], weights=data["weights"]),
+        _RANK_TWO | {name: _FIT[name] for name in ("b", "weights")},
+        _overflowed("b"),
+    ),
+    Solver(
+        "lstsq-operator",
+        lambda data: _tightly(cx.lstsq, cx.operator(data["A"]), data),
+        _WIDE_FIT,
+        _overflowed("A"),
+    ),
+    Solver("logdet", lambda data: cx.logdet(data["A"]), {"A": _SYSTEM["A"]}, _negated("A")),
+    Solver("logdet-sampled", _sampled_logdet, _arrays(diagonal=[1, 2, 3]), _negated("diagonal")),
+    _of_arrays("householder", lambda data: cx.householder(data["a"], 1), _arrays(a=[1, 2, -1, 3])),
+    _of_arrays(
+        "qr",
+        lambda data: cx.qr(data["A"], mode="complete", pivoting=True)[:2],
+        {"A": _FIT["A"][:, :2]},
+    ),
+    _of_arrays("qr-wide", lambda data: cx.qr(data["A"]), {"A": _WIDE_FIT["A"]}),
+    _of_arrays("range_space", lambda data: _projector(cx.range_space(data["A"])), {"A": _FIT["A"]}),
+    _of_arrays(
+        "null_space", lambda data: _projector(cx.null_space(data["A"])), {"A": _WIDE_FIT["A"]}
+    ),
     Solver("qp", lambda data: cx.qp(**data), _QP, _infeasible, whole=True),
     Solver("qp-soft", lambda data: cx.qp(**data), _QP | _arrays(soft=[0.3, 2]), _infeasible),
     Solver(

@@ -1,37 +1,66 @@
 """What the docs show must run, in JAX's default float32."""
 
 import doctest
+import importlib
+import pkgutil
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
 
-from convexa.programs import front
+import convexa
 
 ROOT = Path(__file__).parent.parent
 
 
+def run(example, folder, *options):
+    command = [sys.executable, ROOT / "examples" / example, *options]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_matrix_free_fit_matches_the_dense_one(tmp_path):
+    output = run("fit_gaussian_process.py", tmp_path, "--points=128", "--steps=40")
+    free, dense = np.array([line.split()[1:] for line in output.splitlines()[-2:]], float)
+    assert_allclose(free, dense, rtol=0.05)
+    assert abs(dense[2] - 0.3) < 0.06
+
+
 def test_the_controller_learns_despite_infeasible_states(tmp_path):
-    command = [sys.executable, ROOT / "examples/learn_mpc.py", "--epochs=10", "--carts=64"]
-    output = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True, check=True
-    ).stdout
+    output = run("learn_mpc.py", tmp_path, "--epochs=10", "--carts=64")
     before, after = map(float, re.search(r"cost (\S+) -> (\S+),", output).groups())
     assert after < 0.8 * before
     assert int(re.search(r"(\d+) of 64 carts", output)[1]) > 0
     assert (tmp_path / "learn_mpc.png").stat().st_size > 10_000
 
 
-def test_the_readme_and_the_docstrings():
+def test_the_readme():
     names = {}
     with jax.enable_x64(False):
         exec(
             re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1],
             names,
         )
-        results = doctest.testmod(front)
     assert names["sensitivities"].shape == (1000, 3, 3)
     assert abs(names["sensitivities"].sum(axis=1)).max() < 1e-4 < names["sensitivities"].max()
+
+
+MODULES = [
+    importlib.import_module(found.name)
+    for found in pkgutil.walk_packages(convexa.__path__, "convexa.")
+]
+
+
+@pytest.mark.parametrize(
+    "module",
+    [each for each in MODULES if ">>>" in Path(each.__file__).read_text("utf-8")],
+    ids=lambda each: each.__name__,
+)
+def test_docstring_examples(module):
+    with jax.enable_x64(False):
+        results = doctest.testmod(module, extraglobs={"cx": convexa})
     assert results.attempted > results.failed == 0

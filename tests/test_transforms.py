@@ -181,9 +181,9 @@ def test_a_second_call_compiles_nothing(name, caplog):
     f.solver.solve(first)
     with jax.log_compiles():
         solution = f.solver.solve(second | {"tol": 1e-6, "max_iter": 99})
-        assert not caplog.records
+        assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1)
-        assert caplog.records
+        assert "Compiling" in caplog.text
     assert solution.status == cx.Status.SOLVED
 
 

@@ -21,7 +21,9 @@ Solver = Callable[[Any, jax.Array], jax.Array]
 
 
 def _lineax_lstsq(solver: Any) -> Solver:
-    return lambda A, b: lineax.linear_solve(lineax.MatrixLinearOperator(A), b, solver, throw=False).value
+    return lambda A, b: (
+        lineax.linear_solve(lineax.MatrixLinearOperator(A), b, solver, throw=False).value
+    )
 
 
 _FITTERS: dict[str, Solver] = {
@@ -53,9 +55,16 @@ def fit_batch(run: Run, count: int, m: int, n: int) -> None:
     entrants = [compiled(name, _batched(run, f), A, b) for name, f in _FITTERS.items()]
     race(run, entrants, x[..., 0], 1e-10, 1e-4)
     entrants = [
-        _first(compiled(name, _with_gradient(_batched(run, f)), A, b)) for name, f in _FITTERS.items()
+        _first(compiled(name, _with_gradient(_batched(run, f)), A, b))
+        for name, f in _FITTERS.items()
     ]
-    race(run._replace(title=f"{run.title}, gradient"), entrants, (inverse.mT @ x)[..., 0], 1e-10, 1e-4)
+    race(
+        run._replace(title=f"{run.title}, gradient"),
+        entrants,
+        (inverse.mT @ x)[..., 0],
+        1e-10,
+        1e-4,
+    )
 
 
 def fit_tall(run: Run, m: int, n: int) -> None:
@@ -91,7 +100,8 @@ def cg_batch(run: Run, count: int, n: int) -> None:
     entrants = [compiled(name, _batched(run, f), A, b) for name, f in solvers.items()]
     race(run, entrants, x[..., 0], 1e-5, 1e-2)
     entrants = [
-        _first(compiled(name, _with_gradient(_batched(run, f)), A, b)) for name, f in solvers.items()
+        _first(compiled(name, _with_gradient(_batched(run, f)), A, b))
+        for name, f in solvers.items()
     ]
     slope = np.linalg.solve(A.astype(float), x)[..., 0]
     race(run._replace(title=f"{run.title}, gradient"), entrants, slope, 1e-4, 1e-1)

@@ -62,4 +62,8 @@ def race_warm(run: Run, *sizes: int) -> None:
     race(run, [warm, cold], peers.reference(exact)[0], 1e-5, 1e-2)
 
 
-WORKLOADS = {"solve": (race_solve, SIZES), "gradient": (race_gradient, SIZES), "warm": (race_warm, SIZES)}
+WORKLOADS = {
+    "solve": (race_solve, SIZES),
+    "gradient": (race_gradient, SIZES),
+    "warm": (race_warm, SIZES),
+}

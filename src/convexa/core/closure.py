@@ -10,8 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.tree_util import Partial
+
+from convexa.core.control import mesh_axes
+from convexa.core.replay import assemble, replay
 
 _FEW_ENTRIES = 16
 """Past this, asking for the full precision that a CPU has anyway slows its products."""
@@ -45,20 +49,15 @@ class _Program:
         jaxpr = closed.jaxpr
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         # Rebuilt, so that JAX's caches keep neither the arrays nor the tracers of the first call.
-        self._jaxpr = Jaxpr(
-            [],
-            inputs,
-            jaxpr.outvars,
-            jaxpr.eqns,
-            jaxpr.effects,
-            jaxpr.debug_info.with_unknown_names(),
-        )
+        self._jaxpr = assemble(jaxpr, inputs, jaxpr.eqns, jaxpr.outvars)
         self._results = results
         self._key = (_describe(self._jaxpr), results)
         self._hash = hash(self._key)
 
     def __call__(self, arrays: tuple[jax.Array, ...], *args: Any) -> Any:
-        flat = jax.core.eval_jaxpr(self._jaxpr, [], *arrays, *jax.tree.leaves(args))
+        given = [*arrays, *jax.tree.leaves(args)]
+        axes = mesh_axes(given)
+        flat = replay(self._jaxpr, axes, *given) if axes else eval_jaxpr(self._jaxpr, [], *given)
         return jax.tree.unflatten(self._results, flat)
 
     def __hash__(self) -> int:
@@ -82,7 +81,7 @@ def _describe(part: Any) -> Hashable:
     return part if isinstance(part, Hashable) else object()
 
 
-def _describe_steps(jaxpr: Jaxpr) -> Hashable:
+def _describe_steps(jaxpr: Any) -> Hashable:
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     made = (variable for step in jaxpr.eqns for variable in step.outvars)
     numbers = {variable: number for number, variable in enumerate([*inputs, *made])}

@@ -15,19 +15,25 @@ from jax.typing import ArrayLike
 T = TypeVar("T")
 
 
-def _varying(leaf: ArrayLike) -> frozenset[str]:
-    return jax.typeof(leaf).manual_axis_type.varying
+def mesh_axes(tree: Any) -> frozenset[str]:
+    """The mesh axes that any leaf varies over."""
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(each.manual_axis_type.varying for each in types))
+
+
+def vary_over(axes: frozenset[str], tree: T) -> T:
+    """Mark each leaf as varying over these mesh axes."""
+
+    def widen(leaf: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - mesh_axes(leaf)))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(widen, tree) if axes else tree
 
 
 def vary_alike(tree: T, *others: Any) -> T:
     """Mark each leaf as varying over every mesh axis that any leaf, here or in `others`, does."""
-    axes = frozenset().union(*map(_varying, jax.tree.leaves((tree, others))))
-
-    def widen(leaf: jax.Array) -> jax.Array:
-        missing = tuple(sorted(axes - _varying(leaf)))
-        return lax.pcast(leaf, missing, to="varying") if missing else leaf
-
-    return jax.tree.map(widen, tree)
+    return vary_over(mesh_axes((tree, others)), tree)
 
 
 def while_loop(running: Callable[[T], jax.Array], step: Callable[[T], T], state: T) -> T:

@@ -7,9 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
-import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
 from convexa.core.batching import by_platform, one_by_one, put, take
 from convexa.core.control import repeat
@@ -18,6 +16,9 @@ T = TypeVar("T")
 
 _SMALL_ORDER = 16
 """Up to this order plain loops multiply and factor matrices faster than a call to a library."""
+
+_FOLDS, _FOLDED_LENGTHS = 16, range(2**12, 2**16)
+"""XLA shares a sum of this length among threads, which costs more than folding it first."""
 
 ROW_GROUP = 4
 """Rows that `combine_rows` adds per trip. A matrix's row count must be a multiple of it."""
@@ -84,7 +85,12 @@ def unit_of(array: jax.Array, axis: int | None = None) -> jax.Array:
 
 def inner(a: jax.Array, b: jax.Array) -> jax.Array:
     """The real part of aᴴb."""
-    return jnp.real(dot(jnp.conj(a), b))
+    if len(a) not in _FOLDED_LENGTHS:
+        return jnp.real(dot(jnp.conj(a), b))
+    whole = len(a) // _FOLDS * _FOLDS
+    u, v = jnp.conj(a[:whole]).reshape(_FOLDS, -1), b[:whole].reshape(_FOLDS, -1)
+    folded = lax.optimization_barrier(sum((u[k] * v[k] for k in range(1, _FOLDS)), u[0] * v[0]))
+    return jnp.real(jnp.sum(folded) + dot(jnp.conj(a[whole:]), b[whole:]))
 
 
 def length(vector: jax.Array) -> jax.Array:
@@ -105,7 +111,7 @@ def scaled(factor: jax.Array, vector: jax.Array) -> jax.Array:
 
 
 def noise(count: int, like: jax.Array) -> jax.Array:
-    """Fixed vectors like this one, uniform on (−1, 1), from a hash: `jax.random` compiles slowly."""
+    """Fixed vectors like this one, uniform on (−1, 1). `jax.random` compiles slowly."""
     bits = jnp.arange(1, count * len(like) + 1, dtype=jnp.uint32).reshape(count, -1)
     for _ in range(3):
         bits = (bits ^ (bits >> 15)) * jnp.uint32(0x9E3779B1)

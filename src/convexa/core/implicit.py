@@ -9,6 +9,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from convexa.core.control import vary_alike
+
 Root = TypeVar("Root")
 
 
@@ -27,7 +29,7 @@ def implicit_root(
         condition: `(root, data, context) -> residual`.
         inverse: `(root, data, context) -> solve`, where `solve` applies the inverse of the
             condition's Jacobian in the root. It is never differentiated.
-        root: The solution. Finite, even where none was found.
+        root: The solution. Finite, even where none was found, and batched wherever `data` is.
         data: What the root depends on. Finite, even where no root was found.
         context: Whatever else the two functions need; it has no derivative.
         found: Where false, every derivative is exactly zero.
@@ -56,13 +58,13 @@ def implicit_root(
             solve = inverse(*lax.stop_gradient((root, data, context)))
             return lambda _, v: ravel_pytree(solve(unravel(v)))[0]
 
-        solves = [flat_solve(each) for each in (inverse, transposed_inverse) if each]
-        shift = lax.custom_linear_solve(times, flat, *solves, symmetric=len(solves) == 1)
+        backward = None if transposed_inverse is None else flat_solve(transposed_inverse)
+        shift = lax.custom_linear_solve(times, flat, flat_solve(inverse), backward, not backward)
         return root, keep(unravel(-shift), found)
 
     identity.defjvp(rule, symbolic_zeros=True)
     attach = shield(identity)
-    return attach(lax.stop_gradient(root), data, lax.stop_gradient(context), found)
+    return attach(*vary_alike((lax.stop_gradient(root), data, lax.stop_gradient(context), found)))
 
 
 def optimal_value(
@@ -104,11 +106,9 @@ def derivative_where(live: jax.Array, tree: Root) -> Root:
     """The same values, with zero derivative unless `live`, even if NaN flows back to them."""
 
     def gate(leaf: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
-            return leaf
-        return _gate(leaf, live)
+        return _gate(leaf, live) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
 
-    return jax.tree.map(gate, tree)
+    return jax.tree.map(gate, vary_alike(tree, live))
 
 
 @jax.custom_jvp

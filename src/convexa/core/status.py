@@ -34,7 +34,7 @@ ADVICE = {
     Status.NOT_CONVERGED: (
         "the optimality conditions could not be met to tol; try float64 or a larger tol"
     ),
-    Status.DIVERGED: "the iterates grew without bound; shorten the step, or check that a solution exists",
+    Status.DIVERGED: "the iterates grew without bound; shorten the step, or check the problem",
     Status.INFEASIBLE: (
         "no point meets the constraints; `certificate` weights the rows that conflict,"
         " and soft= turns inequalities into penalties"

@@ -17,8 +17,16 @@ from jax.tree_util import Partial
 
 from convexa.core.batching import where_needed
 from convexa.core.implicit import finite_part, implicit_root
+from convexa.core.solution import Solution, extends_solution
 
 Pair = tuple[jax.Array, jax.Array]
+
+
+@extends_solution
+class LeastSquares(Solution):
+    """A `Solution` with the numerical `rank` of the weighted matrix, or `None` for an operator."""
+
+    rank: jax.Array | None
 
 
 class Data(NamedTuple):
@@ -32,7 +40,7 @@ class Data(NamedTuple):
 
 
 class Inverse(Protocol):
-    """A pytree that solves r + s·Ax = b, Aᵀ(s·r) − ridge·x = −c, for (r, x) with x of least norm."""
+    """A pytree that solves r + s·Ax = b, Aᵀ(s·r) − ridge·x = −c, with x of least norm."""
 
     def solve(self, b: jax.Array, c: jax.Array) -> Pair: ...
 
@@ -44,6 +52,11 @@ class Context(NamedTuple):
     units: jax.Array
     scales: jax.Array
     deficient: jax.Array
+
+
+def row_scales(b: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """√weights, held fixed."""
+    return jnp.ones(len(b), b.dtype) if weights is None else jnp.sqrt(lax.stop_gradient(weights))
 
 
 def differentiable(data: Data, root: Pair, context: Context, found: jax.Array) -> Pair:
@@ -89,7 +102,7 @@ def _stationary(root: Pair, data: Data, fixed: tuple[Context, jax.Array]) -> Pai
         # The weights move outside the square root, whose slope at zero is infinite.
         change = data.weights - lax.stop_gradient(data.weights)
         pull += context.units * change * (context.units * misfit)
-    slope = data.At(pull)
+    slope = data.At(jnp.where(found, pull, 0))
     return r - context.scales * misfit, slope if data.ridge is None else slope - data.ridge * x
 
 

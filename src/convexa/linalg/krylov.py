@@ -1,19 +1,17 @@
 """Iterative solvers of Hermitian systems: the functions that users call."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from convexa.core import inputs
 from convexa.core.inputs import Array
 from convexa.core.operators import Function, Operator, as_operator
 from convexa.core.solution import Solution, with_dtype
+from convexa.core.trees import Flattening
 from convexa.linalg import methods
 from convexa.linalg.columns import each_column
 from convexa.linalg.rounds import Limits, Method
@@ -184,9 +182,11 @@ def _solve(
         A = inputs.promote({"A": A, "b": b}, ("b",), real=False)[0]["A"]
     A, M = as_operator("A", A), None if M is None else as_operator("M", M)
     init = init.x if isinstance(init, Solution) else init
-    restore = None
-    if A.shape is None:
-        A, M, b, init, restore = _flattened(A, M, b, init)
+    layout = None
+    if A.shape is None:  # A function of pytrees becomes one of flat vectors.
+        layout, b = Flattening.of("b", b)
+        A, M = _on_flat(layout, "A", A), None if M is None else _on_flat(layout, "M", M)
+        init = None if init is None else layout.flatten("init", init)
     b, result_dtype = A.promote("b", b)
     n = A.known_shape(name)[0]
     inputs.require_shape("A", A, (n, n), "as it is Hermitian")
@@ -198,82 +198,24 @@ def _solve(
     if init is not None:
         init = inputs.cast(inputs.as_array("init", init, real=not jnp.iscomplexobj(b)), b.dtype)
         inputs.require_shape("init", init, b.shape, "like b")
-    like = jax.ShapeDtypeStruct((n,), b.dtype)
     real = jnp.finfo(b.dtype).dtype
+    parameters = tuple(inputs.cast(parameter, real) for parameter in parameters)
+    limits = Limits.given(tol, max_iter, real)
     length = inputs.static_count("history", history)
-    solution = _solve_columns(
-        tuple(inputs.cast(parameter, real) for parameter in parameters),
-        A.bind(like),
-        Partial(identity) if M is None else M.bind(like),
-        A.diagonal(),
-        b,
-        init,
-        Limits.given(tol, max_iter, real),
-        Settings(name, length, bool(iterates), bool(progress), result_dtype),
+    settings = Settings(name, length, bool(iterates), bool(progress), result_dtype)
+    like = jax.ShapeDtypeStruct((n,), b.dtype)
+    products = (A.bind(like), Partial(identity) if M is None else M.bind(like))
+    solution = _solve_columns(parameters, *products, A.diagonal(), b, init, limits, settings)
+    return solution if layout is None else layout.restore_solution(solution)
+
+
+def _on_flat(layout: Flattening, name: str, A: Operator) -> Operator:
+    if not isinstance(A, Function) or A.shape is not None:
+        return A
+    return Function(
+        lambda flat: layout.flatten(f"{name}'s result", A.function(layout.restore(flat))),
+        (layout.size, layout.size),
     )
-    if restore is None:
-        return solution
-    record = solution.history
-    if record is not None and record.x is not None:
-        record = record._replace(x=jax.vmap(restore)(record.x))
-    return dataclasses.replace(
-        solution, x=restore(solution.x), last=restore(solution.last), history=record
-    )
-
-
-def _flattened(A: Operator, M: Operator | None, b: Any, init: Any) -> tuple[Any, ...]:
-    """Restate a system over pytrees as one over flat vectors, with the way back."""
-    leaves, tree = jax.tree.flatten_with_path(
-        b, is_leaf=lambda part: part is None or _is_array(part)
-    )
-    named = {"b" + jax.tree_util.keystr(path): leaf for path, leaf in leaves if leaf is not None}
-    if not named:
-        raise ValueError("b is empty")
-    arrays, dtype = inputs.promote(named, (), real=False)
-    b = tree.unflatten(arrays.get("b" + jax.tree_util.keystr(path)) for path, _ in leaves)
-    structure, shapes = jax.tree.structure(b), [part.shape for part in arrays.values()]
-    ends = np.cumsum([part.size for part in arrays.values()]).tolist()
-
-    def flatten(what: str, vector: Any) -> jax.Array:
-        try:
-            parts = [
-                inputs.as_array(what, part, real=False) for part in structure.flatten_up_to(vector)
-            ]
-        except ValueError as error:
-            raise ValueError(f"{what} must have the structure of b, {structure}") from error
-        for part, shape in zip(parts, shapes, strict=True):
-            inputs.require_shape(what, part, shape, "like b")
-        return parts[0] if shapes == [(ends[0],)] else ravel_pytree(parts)[0]
-
-    def restore(flat: jax.Array) -> Any:
-        parts = jnp.split(flat, ends[:-1]) if len(ends) > 1 else [flat]
-        return structure.unflatten(map(jnp.reshape, parts, shapes))
-
-    def on_flat(name: str, given: Any) -> Any:
-        if given is None or given.shape is not None:
-            return given
-        return Function(
-            lambda v: flatten(f"{name}'s result", given.function(restore(v))), (ends[-1],) * 2
-        )
-
-    flat = flatten("b", b)
-    flat = (
-        flat.tolist()
-        if len(named) == 1 and all(map(inputs.is_plain, named.values()))
-        else flat.astype(dtype)
-    )
-    return (
-        on_flat("A", A),
-        on_flat("M", M),
-        flat,
-        None if init is None else flatten("init", init),
-        restore,
-    )
-
-
-def _is_array(part: Any) -> bool:
-    """A list of numbers is one array. A tuple, or a list of arrays, is a pytree."""
-    return isinstance(part, list) and inputs.is_plain(part)
 
 
 @functools.partial(jax.jit, static_argnames="settings")

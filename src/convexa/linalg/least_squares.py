@@ -1,40 +1,21 @@
 """Linear least squares, for arrays and for operators."""
 
-import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
-from jax.tree_util import Partial
 
 from convexa.core import inputs
-from convexa.core.control import vary_alike
-from convexa.core.dense import dot, epsilon, largest, length, reciprocal, unit_of
 from convexa.core.inputs import Array
-from convexa.core.loop import Log
 from convexa.core.operators import as_operator, is_operator
-from convexa.core.progress import Meter
-from convexa.core.solution import Solution, extends_solution, with_dtype
-from convexa.core.status import Status, first_status, has_answer
-from convexa.linalg import fit, lsmr, pseudoinverse
-from convexa.linalg.columns import each_column
-from convexa.linalg.fit import Context, Data, Pair
-from convexa.linalg.lsmr import Lsmr
-from convexa.linalg.pseudoinverse import Factor
-from convexa.linalg.rounds import Limits, Outcome
-from convexa.linalg.system import Settings, guarded, report
+from convexa.core.solution import Solution
+from convexa.linalg.fit import Data, LeastSquares
+from convexa.linalg.fit_dense import solve_by_factoring
+from convexa.linalg.fit_operator import solve_by_products
+from convexa.linalg.rounds import Limits
+from convexa.linalg.system import Settings
 
 _ROUNDING_CAP = 0.02
 """The rank cut keeps the rounding error of Ax below about this share of b, in any precision."""
-
-
-@extends_solution
-class LeastSquares(Solution):
-    """A `Solution` with the numerical `rank` of the weighted matrix, or `None` for an operator."""
-
-    rank: jax.Array | None
 
 
 def lstsq(
@@ -103,181 +84,18 @@ def lstsq(
     if iterative:
         if rcond is not None:
             raise ValueError("rcond needs A as a dense array; for an operator, use ridge")
-        A, At = (op.bind(jax.ShapeDtypeStruct((size,), b.dtype)) for op, size in ((A, n), (A.T, m)))
-        return _by_products(Data(A, At, b, weights, ridge), init, limits, settings)
+        times, flipped = (
+            each.bind(jax.ShapeDtypeStruct((k,), b.dtype)) for each, k in ((A, n), (A.T, m))
+        )
+        return solve_by_products(Data(times, flipped, b, weights, ridge), init, limits, settings)
     if rcond is not None:
         rcond = inputs.cast(inputs.scalar_option("rcond", rcond, may_be_zero=True), b.dtype)
     limits = limits._replace(cap=inputs.cast(_ROUNDING_CAP, b.dtype)) if tol is None else limits
-    matrix = inputs.cast(inputs.as_array("A", A.values), b.dtype)
-    return _by_factoring(matrix, b, weights, ridge, rcond, limits, settings)
+    matrix = inputs.cast(inputs.as_array("A", A.todense()), b.dtype)
+    return solve_by_factoring(matrix, b, weights, ridge, rcond, limits, settings)
 
 
 def _probe(b: Array, n: int) -> jax.ShapeDtypeStruct:
     """The x that a function is tried on, to learn its type."""
     dtype = inputs.promote({"b": b}, ("b",))[0]["b"].dtype
     return jax.ShapeDtypeStruct((n,), dtype, weak_type=inputs.is_plain(b))
-
-
-def _scales(b: jax.Array, weights: jax.Array | None) -> jax.Array:
-    return jnp.ones(len(b), b.dtype) if weights is None else jnp.sqrt(lax.stop_gradient(weights))
-
-
-class _Factored(NamedTuple):
-    """A dense matrix. A ridge adds rows √ridge·I to a tall one, and such columns to a wide one."""
-
-    matrix: jax.Array
-    factor: Factor
-    ridge: jax.Array | None
-
-    def solve(self, b: jax.Array, c: jax.Array) -> Pair:
-        m, n = len(b), len(c)
-        rows, columns = self.matrix.shape
-        shift = jnp.zeros_like(c)
-        if self.ridge is not None and columns > n:  # With a ridge, c only shifts x.
-            shift = c * reciprocal(self.ridge, 0)
-            b, c = b - dot(self.matrix[:, :n], shift), jnp.where(self.ridge > 0, 0, c)
-        padded = (jnp.pad(b, (0, rows - m)), jnp.pad(c, (0, columns - n)))
-        r, x = self.without_ridge(*pseudoinverse.solve(self.matrix, self.factor, *padded), m, n)
-        return r, x + shift
-
-    def without_ridge(self, r: jax.Array, x: jax.Array, m: int, n: int) -> Pair:
-        """Drop what the ridge added. The added columns' unknowns are r/√ridge."""
-        if self.ridge is None or len(x) == n:
-            return r[:m], x
-        return jnp.where(self.ridge > 0, jnp.sqrt(self.ridge) * x[n:], r), x[:n]
-
-
-def _transposed_dot(A: jax.Array, y: jax.Array) -> jax.Array:
-    return dot(y, A)
-
-
-@functools.partial(jax.jit, static_argnames="settings")
-def _by_factoring(
-    A: jax.Array,
-    b: jax.Array,
-    weights: jax.Array | None,
-    ridge: jax.Array | None,
-    rcond: jax.Array | None,
-    limits: Limits,
-    settings: Settings,
-) -> LeastSquares:
-    A, b, weights, ridge, rcond, limits = vary_alike((A, b, weights, ridge, rcond, limits))
-    matrix, fixed_ridge, rcond, limits = lax.stop_gradient((A, ridge, rcond, limits))
-    (m, n), scales = A.shape, _scales(b, weights)
-    matrix = matrix if weights is None else scales[:, None] * matrix
-    if fixed_ridge is None:
-        units, factor = pseudoinverse.factor_with_row_units(matrix, rcond)
-        matrix, rank = matrix if m > n else units[:, None] * matrix, factor.rank
-    else:
-        added = jnp.sqrt(fixed_ridge) * jnp.eye(min(m, n), dtype=A.dtype)
-        matrix = jnp.concatenate([matrix, added], axis=int(m < n))
-        units, factor = jnp.ones_like(scales), pseudoinverse.factor(matrix, rcond)
-        rank = factor.rank if m >= n else jnp.where(fixed_ridge > 0, n, factor.rank)
-    inverse = _Factored(matrix, factor, fixed_ridge)
-    context = Context(inverse, units, units * scales, rank < n)
-    cut = pseudoinverse.default_rcond(matrix) if rcond is None else rcond
-    cut = jnp.where(factor.rank < min(matrix.shape), cut, 0)
-
-    def solve(b: jax.Array, _: None) -> LeastSquares:
-        target = context.scales * lax.stop_gradient(b)
-        unit = unit_of(target)
-        target = jnp.pad(target / unit, (0, len(matrix) - m))
-        r, x, slope = pseudoinverse.fit(matrix, factor, target)
-        error, status = _judge(factor.column_norms, target, x, slope, limits, cut)
-        r, x = inverse.without_ridge(r, x, m, n)
-        data = Data(Partial(dot, A), Partial(_transposed_dot, A), b, weights, ridge)
-        answer, value = fit.differentiable(data, (unit * r, unit * x), context, has_answer(status))
-        outcome = Outcome(jnp.where(jnp.isfinite(x), unit * x, 0), value, error, status)
-        log = Log.start(x, settings.history, settings.iterates, None)
-        return report(LeastSquares, answer, value, outcome, log, rank=None)
-
-    solution = dataclasses.replace(each_column(solve, b, None), rank=rank)
-    return with_dtype(solution, settings.dtype)
-
-
-def _judge(
-    sizes: jax.Array, b: jax.Array, x: jax.Array, slope: jax.Array, limits: Limits, cut: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The gradient, column by column, relative to the data. What the rank's cut drops may remain."""
-    per_b = reciprocal(length(b))
-    error = largest(slope * reciprocal(sizes)) * per_b
-    rounding = 8 * epsilon(x) * jnp.sum(sizes * jnp.abs(x)) * per_b
-    dropped = cut * jnp.where(cut > 0.0, len(x) ** 0.5, 0)
-    return error, first_status(
-        (
-            ~jnp.isfinite(jnp.sum(sizes) + jnp.sum(b)) | ~(limits.tol > 0) | ~(cut >= 0),
-            Status.INVALID_INPUT,
-        ),
-        (
-            error <= limits.tol + jnp.minimum(rounding, limits.cap - limits.tol) + dropped,
-            Status.SOLVED,
-        ),
-        otherwise=Status.NOT_CONVERGED,
-    )
-
-
-class _Products(NamedTuple):
-    """An operator, with its rows scaled and the rows √ridge·I beneath them."""
-
-    A: Partial
-    At: Partial
-    scales: jax.Array
-    damping: jax.Array | None
-    limits: Limits
-
-    def times(self, x: jax.Array) -> jax.Array:
-        image = self.scales * self.A(x)
-        return image if self.damping is None else jnp.concatenate([image, self.damping * x])
-
-    def transposed_times(self, y: jax.Array) -> jax.Array:
-        m = len(self.scales)
-        image = self.At(self.scales * y[:m])
-        return image if self.damping is None else image + self.damping * y[m:]
-
-    def both(self) -> Lsmr:
-        return Lsmr(Partial(_Products.times, self), Partial(_Products.transposed_times, self))
-
-    def padded(self, b: jax.Array, n: int) -> jax.Array:
-        return b if self.damping is None else jnp.pad(b, (0, n))
-
-    def solve(self, b: jax.Array, c: jax.Array) -> Pair:
-        def fitted(products: Lsmr, target: jax.Array) -> jax.Array:
-            outcome, _ = lsmr.solve(
-                products, target, None, self.limits, Log.start(c, 0, False, None)
-            )
-            return jnp.where(outcome.status == Status.SOLVED.value, outcome.x, jnp.nan)
-
-        A, At = self.both()
-        x = fitted(Lsmr(A, At), self.padded(b, len(c)) + fitted(Lsmr(At, A), c))
-        return b - self.scales * self.A(x), x
-
-
-@functools.partial(jax.jit, static_argnames="settings")
-def _by_products(
-    data: Data, init: jax.Array | None, limits: Limits, settings: Settings
-) -> LeastSquares:
-    data, init, limits = vary_alike((data, init, limits))
-    fixed, init, limits = lax.stop_gradient((data, init, limits))
-    scales = _scales(fixed.b, fixed.weights)
-    damping = None if fixed.ridge is None else jnp.sqrt(fixed.ridge)
-    products = _Products(fixed.A, fixed.At, scales, damping, limits.for_derivative())
-    like = jax.eval_shape(fixed.At, scales)
-    unique = jnp.bool(False) if fixed.ridge is None else fixed.ridge > 0
-    context = Context(products, jnp.ones_like(scales), scales, ~unique)
-    data = data._replace(A=guarded(data.A, like), At=guarded(data.At, scales))
-
-    def solve(b: jax.Array, init: jax.Array | None) -> LeastSquares:
-        target = scales * lax.stop_gradient(b)
-        meter = Meter(settings.name) if settings.progress else None
-        log = Log.start(like, settings.history, settings.iterates, meter)
-        init = None if init is None else jnp.where(unique, init, 0)
-        outcome, log = lsmr.solve(
-            products.both(), products.padded(target, like.size), init, limits, log
-        )
-        if meter is not None:
-            meter.close(outcome.residual)
-        root = (target - scales * fixed.A(outcome.x), outcome.x)
-        x, value = fit.differentiable(data._replace(b=b), root, context, has_answer(outcome.status))
-        return report(LeastSquares, x, value, outcome, log, rank=None)
-
-    return with_dtype(each_column(solve, data.b, init), settings.dtype)

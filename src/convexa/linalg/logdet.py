@@ -1,4 +1,4 @@
-"""The log-determinant of a positive definite matrix: exact for an array, estimated for an operator."""
+"""Log-determinants: exact for an array, and estimated for an operator."""
 
 import functools
 from typing import Any, NamedTuple
@@ -71,7 +71,7 @@ def logdet(
     arrays, result_dtype = inputs.promote({"A": A.sample()}, ())
     like = jax.ShapeDtypeStruct((n,), arrays["A"].dtype)
     if exact:
-        return with_dtype(_factored(inputs.cast(A.values, like.dtype)), result_dtype)  # type: ignore[attr-defined]
+        return with_dtype(_factored(inputs.cast(A.todense(), like.dtype)), result_dtype)
     if key is None:
         raise ValueError(
             "an operator's logdet is a random estimate: pass key=jax.random.key(0),"
@@ -130,14 +130,17 @@ def _estimated(
     signs = jax.random.rademacher(key, shape, limits.tol.dtype)
     A, M, signs, limits = vary_alike((A, lax.stop_gradient(M), signs, lax.stop_gradient(limits)))
     A = guarded(A, signs[0])
-    B = A if M is None else Partial(_whitened, A, M)
+    B = A if M is None else Partial(_whitened, A, jax.tree.map(finite_part, M))
     fixed = lax.stop_gradient(B)
     samples, rough, residuals, statuses, steps = jax.vmap(_quadrature, (None, 0, None))(
         fixed, signs, limits
     )
-    value = jnp.mean(samples) - (0 if M is None else M.log_determinant())
+    offset = 0.0 if M is None else M.log_determinant()
+    value = jnp.mean(samples) - offset
     malformed = Hermitian(fixed, signs[0], None, jnp.bool(True)).is_malformed()
-    status = first_status((malformed, Status.INVALID_INPUT), otherwise=jnp.max(statuses))
+    status = first_status(
+        (malformed | ~jnp.isfinite(offset), Status.INVALID_INPUT), otherwise=jnp.max(statuses)
+    )
 
     def solve(z: jax.Array, start: jax.Array) -> jax.Array:
         settings = Settings("logdet", 0, False, False, z.dtype)
@@ -165,9 +168,9 @@ class _Quadrature(NamedTuple):
 
 
 def _quadrature(B: Partial, z: jax.Array, limits: Limits) -> tuple[jax.Array, ...]:
-    """zᵀ ln(B) z by Gauss quadrature, through ln λ = ∫ 1/(1 + t) − 1/(λ + t) dt. It also finds B⁻¹z.
+    """zᵀ ln(B) z by Gauss quadrature, through ln λ = ∫ 1/(1 + t) − 1/(λ + t) dt.
 
-    No matrix is stored, so the steps go on for as long as the accuracy needs.
+    No matrix is stored, so the steps go on for as long as the accuracy needs. They also find B⁻¹z.
     """
     method = ConjugateGradient(B, Partial(identity))
     shifts = jnp.asarray(np.exp(_LOG_SHIFTS), z.dtype)

@@ -69,7 +69,9 @@ class ConjugateGradient(NamedTuple):
 
     def step(self, old: Descent) -> Descent:
         new = SteepestDescent(*self).step(old)
-        return new._replace(p=new.p + scaled(new.rMr / old.rMr, old.p))
+        # Unless x moves first, XLA copies p to update both at once.
+        x, overlap = jax.lax.optimization_barrier((new.x, new.rMr / old.rMr))
+        return new._replace(x=x, p=new.p + scaled(overlap, old.p))
 
 
 class Richardson(NamedTuple):

@@ -20,6 +20,7 @@ from convexa.core.dense import diagonal, dot, epsilon, lapack, reciprocal, scale
 from convexa.core.inputs import Array
 from convexa.core.operators import Operator, as_operator, is_operator
 from convexa.core.operators.base import STATIC, pytree
+from convexa.linalg import reflectors
 from convexa.linalg.system import positive
 
 __all__ = ["Preconditioner", "block_jacobi", "jacobi", "nystrom"]
@@ -124,7 +125,7 @@ class _LowRank(Preconditioner):
 
 
 def jacobi(A: Any) -> Preconditioner:
-    """M = 1/|diag A|. Pass a matrix or, for a function, its diagonal as a vector or a pytree like b.
+    """M = 1/|diag A|. Pass a matrix, or its diagonal as a vector or as a pytree like b.
 
     Example:
         >>> import convexa as cx
@@ -223,7 +224,9 @@ def _nystrom(
     A: Partial, key: jax.Array, shift: jax.Array, like: jax.ShapeDtypeStruct, rank: int
 ) -> _LowRank:
     A, shift = lax.stop_gradient((A, shift))
-    probes = lapack(jnp.linalg.qr)(jax.random.normal(key, (*like.shape, rank), like.dtype))[0]
+    probes = reflectors.factor(
+        jax.random.normal(key, (*like.shape, rank), like.dtype), False, False
+    )[0]
     sketch = jax.vmap(A, 1, 1)(probes) - scaled(shift, probes)
     # K ≈ sketch·core⁺·sketchᴴ, without the part of the core that is rounding error.
     vectors, core, _ = svd(dot(jnp.conj(probes).T, sketch))

@@ -22,7 +22,6 @@ from convexa.core.dense import (
     largest,
     norm,
     reciprocal,
-    rescale,
     svd,
     unit_of,
 )
@@ -41,12 +40,12 @@ class Factor(NamedTuple):
 
 
 def default_rcond(A: jax.Array) -> float:
-    """Rounding errors add up like a random walk. NumPy's eps·m drops 1% of a tall float32 matrix."""
+    """Rounding errors add up like a random walk. NumPy's eps·m is 1% for 10⁵ rows in float32."""
     return epsilon(A) * (4 + 2 * max(A.shape) ** 0.5)
 
 
 def factor(A: jax.Array, rcond: jax.Array | None) -> Factor:
-    """By default the rank is that of A with columns of one size. A given `rcond` applies to A itself."""
+    """The rank is that of A with columns of one size. A given `rcond` applies to A itself."""
     if rcond is not None:
         return _by_svd(A, rcond, equilibrate=False)
     quick, proved = _by_cholesky(A)
@@ -154,9 +153,7 @@ def _by_svd(A: jax.Array, rcond: jax.Array | float, equilibrate: bool = True) ->
         weights, Q, R, order = row_space(spectrum, complete=False)
         R += jnp.diag(jnp.where(kept[order], 0, 1).astype(R.dtype))
         T, gains = (weights / units)[:, None] * dot(Q, _invert_triangle(R).T), gains[order]
-    return Factor(
-        T * gains[None, :], jnp.sum(kept, dtype=jnp.int32), norm(A, axis=0), _unproved(A)
-    )
+    return Factor(T * gains[None, :], jnp.sum(kept, dtype=jnp.int32), norm(A, axis=0), _unproved(A))
 
 
 def fit(A: jax.Array, factor: Factor, b: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -199,6 +196,13 @@ def _refine(operands: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array, jax.
         *_, gap, before, passes = state
         return (passes < 2) | ((largest(gap) < before / 2) & (passes < _MOST_PASSES))
 
-    start: tuple[jax.Array, ...] = (b, x, c, jnp.zeros_like(T[0]), jnp.zeros_like(x[0]), jnp.int32(0))
+    start: tuple[jax.Array, ...] = (
+        b,
+        x,
+        c,
+        jnp.zeros_like(T[0]),
+        jnp.zeros_like(x[0]),
+        jnp.int32(0),
+    )
     r, x, slope, *_ = while_loop(shrinking, step, start)
     return r, x, slope

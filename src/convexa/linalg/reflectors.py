@@ -9,9 +9,9 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from convexa.core import inputs
-from convexa.core.control import repeat
+from convexa.core.control import repeat, vary_alike
 from convexa.core.dense import diagonal, dot, epsilon, lapack, norm
-from convexa.core.implicit import shield
+from convexa.core.implicit import derivative_where, shield
 from convexa.core.inputs import Array
 
 _MODES = ("reduced", "complete", "r")
@@ -57,6 +57,7 @@ def householder(a: Array, k: Any = 0) -> Reflector:
 
 @jax.jit
 def _reflector(a: jax.Array, k: jax.Array) -> Reflector:
+    a = derivative_where(jnp.all(jnp.isfinite(a)), a)
     index = jnp.arange(len(a), dtype=jnp.result_type(k))
     idle = jnp.all((a == 0) | (index <= k))
     part = jnp.where(idle, 1, jnp.where(index >= k, a, 0))  # Ones keep the derivative finite.
@@ -75,8 +76,8 @@ def qr(A: Array, *, mode: str = "reduced", pivoting: bool = False) -> Any:
         pivoting: Take the largest remaining column at each step, so that |R[i, i]| falls.
 
     Returns:
-        `(Q, R)`, or `R` alone; with pivoting, `(Q, R, order)` or `(R, order)`. Where a column depends
-        on those before it, its column of Q is arbitrary, and turns only to stay orthogonal.
+        `(Q, R)`, or `R` alone; with pivoting, `(Q, R, order)` or `(R, order)`. Where a column
+        depends on those before it, Q's column is arbitrary, and turns only to stay orthogonal.
 
     Example:
         >>> import convexa as cx
@@ -100,7 +101,7 @@ def triangle(A: jax.Array) -> jax.Array:
     return jnp.linalg.qr(A, mode="r")
 
 
-def factor(A: jax.Array, complete: bool, pivoting: bool) -> tuple[jax.Array, jax.Array, Any]:
+def factor(A: jax.Array, complete: bool, pivoting: bool) -> tuple[jax.Array, ...]:
     """Q, R and the columns' order, with no derivative."""
 
     def plain(A: jax.Array) -> tuple[jax.Array, ...]:
@@ -110,7 +111,7 @@ def factor(A: jax.Array, complete: bool, pivoting: bool) -> tuple[jax.Array, jax
         return tuple(lax.linalg.qr(A, full_matrices=complete, pivoting=True))
 
     def portable(A: jax.Array) -> tuple[jax.Array, ...]:
-        order = pivot_order(A)
+        order = vary_alike(pivot_order(A), A)
         return *plain(A[:, order]), order
 
     if not (pivoting and A.size):
@@ -136,6 +137,7 @@ def pivot_order(A: jax.Array) -> jax.Array:
 def _differentiable(A: jax.Array, mode: str, pivoting: bool) -> tuple[Any, jax.Array, jax.Array]:
     Q, R, order = factor(lax.stop_gradient(A), mode == "complete", pivoting)
     if A.size:
+        A = derivative_where(jnp.all(jnp.isfinite(A)), A)
         Q, R = _attach(Q, R, A[:, order] if pivoting else A)
     return None if mode == "r" else Q, R, order
 
@@ -174,7 +176,7 @@ def _complement_tangent(Q: jax.Array, dQ: jax.Array, A: jax.Array) -> jax.Array:
     k = Q.shape[1]
     skipped = jnp.linalg.qr(A, mode="raw")[1] == 0
     Q, dQ = (jnp.where(skipped[None, :], -part, part) for part in (Q, dQ))  # As reflected nearby.
-    V = jnp.eye(*Q.shape, dtype=Q.dtype) - Q
+    V = jnp.eye(len(Q), k, dtype=Q.dtype) - Q
     Z = jnp.linalg.solve(V[:k].T, Q[k:].T)
     dZ = jnp.linalg.solve(V[:k].T, dQ[k:].T + dot(dQ[:k].T, Z))
     return dot(V, dZ) - dot(dQ, Z)

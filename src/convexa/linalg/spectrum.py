@@ -27,7 +27,7 @@ def extremes(A: Partial, M: Partial, like: jax.Array) -> tuple[jax.Array, jax.Ar
         return state, jnp.stack([diagonal, state[-1]])
 
     v, z, size = normalised(noise(1, like)[0])
-    start = vary_alike((jnp.zeros_like(v), v, z, jnp.zeros_like(size)), A, M)
+    start: tuple[jax.Array, ...] = vary_alike((jnp.zeros_like(v), v, z, jnp.zeros_like(size)), A, M)
     diagonal, coupling = lax.scan(step, start, length=min(_STEPS, len(like)))[1].T
     # Once the Krylov space is exhausted the steps mean nothing, so repeat a harmless value.
     broken = coupling <= 16 * epsilon(like) * jnp.abs(diagonal)

@@ -85,7 +85,7 @@ def _rank(A: jax.Array, rcond: jax.Array | None) -> jax.Array:
 
 
 def _spectrum(A: jax.Array, rcond: jax.Array | None) -> Spectrum:
-    """Rows are scaled only if they are independent, when neither subspace depends on their sizes."""
+    """Rows are scaled only if they are independent, when their sizes change neither subspace."""
     if rcond is not None:
         return pseudoinverse.decompose(A, rcond, equilibrate=False)
     cut = pseudoinverse.default_rcond(A)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from convexa.core.batching import by_operator
+from convexa.core.batching import by_operator, where_needed
 from convexa.core.closure import is_hoisted
 from convexa.core.control import vary_alike
 from convexa.core.dense import dot, epsilon, inner, length, noise, reciprocal, scaled, unit_of
@@ -24,7 +24,7 @@ from convexa.linalg import rounds
 from convexa.linalg.methods import ConjugateGradient, Minres
 from convexa.linalg.rounds import Check, Limits, Outcome
 
-_ENERGY_MARGIN = 4
+_ENERGY_MARGIN = 16
 
 
 class Hermitian(NamedTuple):
@@ -131,7 +131,7 @@ def report(kind: type, x: Any, value: jax.Array, outcome: Outcome, log: Log, **m
 
 
 def guarded(A: Partial, like: jax.Array) -> Partial:
-    """A function that gives NaN would send it back to its parameters, even from a zero cotangent."""
+    """A function that gives NaN would send it back to its parameters, even from a zero."""
     if not is_hoisted(A):
         return A
     image = lax.stop_gradient(A)(jnp.ones(like.shape, like.dtype))
@@ -153,15 +153,33 @@ def _run(
     adjoint: bool = False,
 ) -> tuple[Outcome, Log]:
     """Solve with A, or with Aᴴ: the steps use A's own fast product, and the adjoint judges them."""
+    sizes = None if diagonal is None else positive(jnp.abs(diagonal).astype(limits.tol.dtype))
+    attempt = by_operator(functools.partial(_attempt, adjoint), singly=False)
+    if sizes is None or not isinstance(method, ConjugateGradient) or method.M.func is not identity:
+        return attempt(method, sizes, b, init, limits, log)
 
-    def run(method: Any, diagonal: Any, b: jax.Array, *rest: Any) -> tuple[Outcome, Log]:
-        unit = unit_of(b)
-        units = None if diagonal is None else lax.rsqrt(positive(jnp.abs(diagonal).astype(unit.dtype)))
-        A = Partial(_adjoint, method.A) if adjoint else method.A
-        system = Hermitian(A, scaled(1 / unit, b), units, jnp.bool(not isinstance(method, Minres)))
-        return rounds.solve(method, system, *rest, unit)
+    # Plain CG can fail for no reason but the units of the unknowns. Jacobi's M takes those away.
+    uneven = jnp.min(sizes) < epsilon(sizes) ** 0.5 * jnp.max(sizes)
+    strict = limits._replace(cap=jnp.where(uneven, limits.tol, limits.cap))
+    outcome, log = attempt(method, sizes, b, init, strict, log)
+    again = (method._replace(M=Partial(scaled, 1 / sizes)), sizes, b, init, limits, log)
+    failed = ~has_answer(outcome.status) & (outcome.status != Status.INVALID_INPUT.value)
+    return where_needed(uneven & failed, lambda args: attempt(*args), again, (outcome, log))
 
-    return by_operator(run, singly=False)(method, diagonal, b, init, limits, log)
+
+def _attempt(
+    adjoint: bool,
+    method: Any,
+    sizes: jax.Array | None,
+    b: jax.Array,
+    init: jax.Array | None,
+    limits: Limits,
+    log: Log,
+) -> tuple[Outcome, Log]:
+    A, unit = Partial(_adjoint, method.A) if adjoint else method.A, unit_of(b)
+    units = None if sizes is None else lax.rsqrt(sizes)
+    system = Hermitian(A, scaled(1 / unit, b), units, jnp.bool(not isinstance(method, Minres)))
+    return rounds.solve(method, system, init, limits, log, unit)
 
 
 def _adjoint(A: Partial, y: jax.Array) -> jax.Array:

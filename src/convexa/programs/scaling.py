@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from convexa.core.control import repeat, while_loop
 from convexa.core.dense import diagonal, dot, largest, power_of_two, reciprocal, rescale
+from convexa.linalg.methods import ConjugateGradient, Descent
 from convexa.programs.problem import Point, Problem
 
 _RUIZ_PASSES = 8
@@ -98,20 +100,14 @@ def _geometric_columns(problem: Problem, matrix: jax.Array) -> jax.Array:
 def _conjugate_gradients(
     times: Callable[[jax.Array], jax.Array], target: jax.Array, preconditioner: jax.Array
 ) -> jax.Array:
-    """A rough solve. `jax.scipy`'s does not lower inside `shard_map`."""
+    """A rough solve, with none of `cg`'s checks."""
+    method = ConjugateGradient(Partial(times), Partial(jnp.multiply, preconditioner))
 
-    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        x, residual, direction, size, steps = state
-        image = times(direction)
-        length = size / dot(direction, image)
-        residual -= length * image
-        new_size = dot(residual, preconditioner * residual)
-        new_direction = preconditioner * residual + new_size / size * direction
-        return x + length * direction, residual, new_direction, new_size, steps + 1
+    def unfinished(state: tuple[Descent, jax.Array]) -> jax.Array:
+        return (state[0].rMr > 1e-4) & (state[1] < 50)
 
-    first = preconditioner * target
-    start: tuple[jax.Array, ...] = (0 * target, target, first, dot(target, first), jnp.int32(0))
-    return while_loop(lambda state: (state[3] > 1e-4) & (state[4] < 50), step, start)[0]
+    start = (method.start(target), jnp.int32(0))
+    return while_loop(unfinished, lambda state: (method.step(state[0]), state[1] + 1), start)[0].x
 
 
 def _likely_size(

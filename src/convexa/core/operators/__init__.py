@@ -3,4 +3,12 @@
 from convexa.core.operators.base import Dense, Function, Operator, transposed
 from convexa.core.operators.convert import as_operator, is_operator, operator
 
-__all__ = ["Dense", "Function", "Operator", "as_operator", "is_operator", "operator", "transposed"]
+__all__ = [
+    "Dense",
+    "Function",
+    "Operator",
+    "as_operator",
+    "is_operator",
+    "operator",
+    "transposed",
+]

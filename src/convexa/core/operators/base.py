@@ -22,7 +22,8 @@ C = TypeVar("C", bound=type)
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def pytree(cls: C) -> C:
     """Make a class a frozen dataclass that JAX can flatten."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    return cls
 
 
 STATIC = {"static": True}
@@ -61,10 +62,9 @@ class Operator(abc.ABC):
     def __matmul__(self, x: inputs.Array) -> jax.Array:
         """The product with a vector, or with each column of a matrix."""
         x, _ = self.promote("x", x)
-        if self.shape is None:
-            return self.bind(jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
-        wanted = (self.shape[1], *x.shape[1:2])
-        inputs.require_shape("x", x, wanted, f"to match an operator of shape {self.shape}")
+        shape = self.known_shape("a product")
+        wanted = (shape[1], *x.shape[1:2])
+        inputs.require_shape("x", x, wanted, f"to match an operator of shape {shape}")
         return _apply(self.bind(jax.ShapeDtypeStruct(x.shape[:1], x.dtype)), x)
 
     def promote(self, name: str, x: inputs.Array) -> tuple[Any, np.dtype]:
@@ -114,7 +114,7 @@ class Dense(Operator):
         return _dense_blocks(self.values, size)
 
     def todense(self) -> jax.Array:
-        return jnp.asarray(self.values)
+        return self.values
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -141,6 +141,11 @@ class Function(Operator):
         rows, columns = self.known_shape("a transpose")
         flip = functools.partial(transposed, columns=columns)
         return Function(Partial(flip, self.function), (columns, rows))
+
+    def __matmul__(self, x: inputs.Array) -> Any:
+        if self.size is not None:
+            return Operator.__matmul__(self, x)
+        return self.function(jnp.asarray(x) if inputs.is_plain(x) else x)
 
     def bind(self, like: jax.ShapeDtypeStruct) -> Partial:
         def checked(x: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ from convexa.core.operators.sparse import Pattern, Scattered, Sparse
 
 
 def operator(A: Any, *, shape: tuple[int, int] | None = None) -> Operator:
-    """Turn a matrix or a linear function into a pytree that passes through `jit`, `vmap` and `grad`.
+    """Turn a matrix or a linear function into a pytree for `jit`, `vmap` and `grad`.
 
     Solvers call this themselves. Call it first to plan a sparse matrix's storage only once, or to
     differentiate in its entries: they are the leaf `values`, in the order of `A.tocoo().data`.

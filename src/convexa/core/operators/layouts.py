@@ -31,7 +31,7 @@ def _gather(vector: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _look_up(values: jax.Array, slots: jax.Array) -> jax.Array:
-    return values.at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return _gather(lax.optimization_barrier(jnp.pad(values, (0, 1))), slots)
 
 
 @pytree
@@ -111,7 +111,9 @@ def _plan_rows(rows: np.ndarray, columns: np.ndarray, height: int) -> PaddedRows
     count = len(rows)
     lengths = np.bincount(rows, minlength=height)
     starts = np.cumsum(lengths) - lengths
-    by_row = np.pad(np.argsort(rows, kind="stable").astype(np.uint32), (0, 1), constant_values=count)
+    by_row = np.pad(
+        np.argsort(rows, kind="stable").astype(np.uint32), (0, 1), constant_values=count
+    )
     columns = np.pad(columns.astype(np.uint32), (0, 1))
     widths = _group_widths(lengths)
     group_of = np.searchsorted(widths, lengths)
