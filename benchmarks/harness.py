@@ -63,7 +63,10 @@ def race(run: Run, entrants: list[Entrant], reference: np.ndarray, *accuracies: 
     """
     title, turns, accuracy = run.title, run.turns, accuracies[run.dtype is np.float32]
     # The 99th percentile, so that a peer is not ruled out by one unlucky problem.
-    misses = [np.abs(np.asarray(entrant.run()) - reference).max(axis=1) for entrant in entrants]
+    misses = [
+        np.abs(np.asarray(entrant.run()) - reference).reshape(len(reference), -1).max(axis=1)
+        for entrant in entrants
+    ]
     errors = [np.quantile(np.nan_to_num(miss, nan=1e9), 0.99) for miss in misses]
     samples: list[list[float]] = [[] for _ in entrants]
     for _ in range(turns):

@@ -11,6 +11,7 @@ from jax.experimental import sparse
 from jax.flatten_util import ravel_pytree
 
 import convexa as cx
+from tests.sets.table import CASES
 
 
 class Solver(NamedTuple):
@@ -115,7 +116,42 @@ def _projector(subspace):
     return jnp.where(subspace.dimension < 0, jnp.nan, basis @ basis.T)
 
 
+def _of_set(case):
+    x = np.array([1.3, -0.7, 2.1, 0.4, 1.7, -1.6, 0.9, 0.3, -0.5])[: np.prod(case.shape)]
+    finite = {name: np.minimum(value, 9) for name, value in case.parameters.items()}
+
+    def apply(data):
+        return case.function(data["x"], **{name: data[name] for name in finite})
+
+    solver = _of_arrays(f"set-{case.name}", apply, {"x": x.reshape(case.shape)} | finite)
+    return solver._replace(
+        spoil=lambda data: data | {"x": data["x"] + np.nan}, whole=case.name in _WHOLE_SETS
+    )
+
+
+_WHOLE_SETS = ("simplex", "psd")
+_GAUSSIANS = _arrays(mean1=[1, 0, 2], cov1=_SYSTEM["A"], mean2=[0, 1, 1], cov2=np.diag([1, 2, 3]))
+_VARIANCES = _GAUSSIANS | _arrays(cov1=[1, 2.1, 4], cov2=[3, 2, 1])
+
 SOLVERS = [
+    *map(_of_set, CASES),
+    Solver(
+        "trust_region",
+        lambda data: cx.trust_region(**data),
+        _arrays(P=_SYSTEM["A"] - 3 * np.eye(3), q=[1, 2, -1], radius=2),
+        _negated("radius"),
+    ),
+    Solver(
+        "linear_over_ellipsoid",
+        lambda data: cx.linear_over_ellipsoid(**data),
+        _arrays(c=[1, 2, -1], A=_SYSTEM["A"], center=[1, 0, 1]),
+        _negated("A"),
+    ),
+    _of_arrays("gaussian_kl", lambda data: cx.gaussian_kl(**data), _GAUSSIANS),
+    _of_arrays(
+        "gaussian_kl-factors", lambda data: cx.gaussian_kl(**data, cholesky=True), _GAUSSIANS
+    ),
+    _of_arrays("gaussian_kl-diagonal", lambda data: cx.gaussian_kl(**data), _VARIANCES),
     Solver(
         "cg-closure", _cg_on_a_closure, _SYSTEM | _arrays(shift=[1, 2, 1]), _negated("shift"), True
     ),

@@ -30,6 +30,13 @@ def test_the_matrix_free_fit_matches_the_dense_one(tmp_path):
     assert abs(dense[2] - 0.3) < 0.06
 
 
+def test_sparse_attention_learns_the_digits(tmp_path):
+    output = run("sparse_attention.py", tmp_path, "--steps=150")
+    accuracy, zeros = map(float, re.findall(r"([\d.]+)%", output))
+    assert accuracy > 85
+    assert zeros > 50
+
+
 def test_the_controller_learns_despite_infeasible_states(tmp_path):
     output = run("learn_mpc.py", tmp_path, "--epochs=10", "--carts=64")
     before, after = map(float, re.search(r"cost (\S+) -> (\S+),", output).groups())
@@ -49,6 +56,15 @@ def test_the_readme():
     assert abs(names["sensitivities"].sum(axis=1)).max() < 1e-4 < names["sensitivities"].max()
 
 
+class ToFourPlaces(doctest.OutputChecker):
+    def check_output(self, want, got, _):
+        def rounded(text):
+            text = re.sub(r"-?\d+\.\d*(e[-+]\d+)?", lambda x: str(round(float(x[0]), 4) + 0), text)
+            return re.findall(r"[^\s\[\]]+|\S", text)
+
+        return rounded(want) == rounded(got)
+
+
 MODULES = [
     importlib.import_module(found.name)
     for found in pkgutil.walk_packages(convexa.__path__, "convexa.")
@@ -61,6 +77,9 @@ MODULES = [
     ids=lambda each: each.__name__,
 )
 def test_docstring_examples(module):
+    runner = doctest.DocTestRunner(ToFourPlaces())
     with jax.enable_x64(False):
-        results = doctest.testmod(module, extraglobs={"cx": convexa})
+        for test in doctest.DocTestFinder().find(module, extraglobs={"cx": convexa}):
+            runner.run(test)
+    results = runner.summarize()
     assert results.attempted > results.failed == 0

@@ -275,3 +275,13 @@ def test_cg_and_its_gradient_hold_a_few_vectors():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_failed_parameter_does_not_spoil_a_shared_matrix():
+    def total(A, gains):
+        solve = jax.vmap(lambda gain: cx.cg(lambda v: jnp.sqrt(gain) * (A @ v), [1, 2]).x_or(0))
+        return solve(gains).sum()
+
+    by_matrix, by_gain = jax.jit(jax.grad(total, (0, 1)))(S, np.array([1.0, -1]))
+    assert_allclose(by_matrix, -np.outer([2, 3], [1, 7]) / 121)
+    assert_allclose(by_gain, [-4 / 11, 0])

@@ -85,11 +85,18 @@ def by_operator(function: Callable[..., T], *, singly: bool) -> Callable[..., T]
     return _with_layout(function, layout)
 
 
-def where_needed(needed: jax.Array, function: Callable[[Any], T], args: Any, default: T) -> T:
+def where_needed(
+    needed: jax.Array,
+    function: Callable[[Any], T],
+    args: Any,
+    default: T,
+    *,
+    together: bool = False,
+) -> T:
     """`function(args)` if needed, else `default`. Unlike `lax.cond`, it stays lazy under `vmap`.
 
     An accelerator runs `function` on the whole batch if any element needs it, so it must end on
-    every input. It must not close over traced values.
+    every input. So does a CPU if `together`. It must not close over traced values.
     """
 
     @custom_vmap
@@ -108,10 +115,12 @@ def where_needed(needed: jax.Array, function: Callable[[Any], T], args: Any, def
             def redo(k: jax.Array, results: T) -> T:
                 return _store(results, function(_element(args, batched[1], order[k])), order[k])
 
-            return by_platform(
-                lambda: repeat(jnp.sum(needed), redo, default),
-                lambda: jax.vmap(choose)(needed, at_once(args), default),
-            )
+            def all_of_them() -> T:
+                return jax.vmap(choose)(needed, at_once(args), default)
+
+            if together:
+                return all_of_them()
+            return by_platform(lambda: repeat(jnp.sum(needed), redo, default), all_of_them)
 
         if not size:
             result = default

@@ -58,3 +58,8 @@ def when(condition: jax.Array, compute: Callable[[], T], default: T) -> T:
 def choose(condition: jax.Array, if_true: T, if_false: T) -> T:
     """`jnp.where` on a scalar condition, leaf by leaf."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def zero_unless(condition: jax.Array, tree: T) -> T:
+    """The tree if the condition holds, and otherwise zeros."""
+    return jax.tree.map(lambda leaf: jnp.where(condition, leaf, 0), tree)

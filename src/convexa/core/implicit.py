@@ -9,7 +9,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from convexa.core.control import vary_alike
+from convexa.core.control import vary_alike, zero_unless
 
 Root = TypeVar("Root")
 
@@ -29,15 +29,12 @@ def implicit_root(
         condition: `(root, data, context) -> residual`.
         inverse: `(root, data, context) -> solve`, where `solve` applies the inverse of the
             condition's Jacobian in the root. It is never differentiated.
-        root: The solution. Finite, even where none was found, and batched wherever `data` is.
+        root: The solution. Finite, even where none was found.
         data: What the root depends on. Finite, even where no root was found.
         context: Whatever else the two functions need; it has no derivative.
         found: Where false, every derivative is exactly zero.
         transposed_inverse: `inverse` for the Jacobian's transpose, unless that is symmetric.
     """
-
-    def keep(tree: Root, found: jax.Array) -> Root:
-        return jax.tree.map(lambda leaf: jnp.where(found, leaf, 0), tree)
 
     @jax.custom_jvp
     def identity(root: Root, data: Any, context: Any, found: jax.Array) -> Root:
@@ -48,7 +45,7 @@ def implicit_root(
         root = attach(*primals)
         push = _jvp(lambda data: condition(root, data, context), data, tangents[1])
         # Flat, as jax 0.10 cannot transpose a solve whose right side has a constant leaf.
-        flat, unravel = ravel_pytree(keep(push, found))
+        flat, unravel = ravel_pytree(zero_unless(found, push))
 
         def times(v: jax.Array) -> jax.Array:
             moved = jax.jvp(lambda root: condition(root, data, context), (root,), (unravel(v),))[1]
@@ -60,7 +57,7 @@ def implicit_root(
 
         backward = None if transposed_inverse is None else flat_solve(transposed_inverse)
         shift = lax.custom_linear_solve(times, flat, flat_solve(inverse), backward, not backward)
-        return root, keep(unravel(-shift), found)
+        return root, zero_unless(found, unravel(-shift))
 
     identity.defjvp(rule, symbolic_zeros=True)
     attach = shield(identity)
@@ -103,25 +100,28 @@ finite_part.defjvp(lambda primals, tangents: (finite_part(*primals), tangents[0]
 
 
 def derivative_where(live: jax.Array, tree: Root) -> Root:
-    """The same values, with zero derivative unless `live`, even if NaN flows back to them."""
+    """The same values, with zero derivative unless `live`, even if NaN flows back to them.
 
-    def gate(leaf: jax.Array) -> jax.Array:
-        return _gate(leaf, live) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
-
-    return jax.tree.map(gate, vary_alike(tree, live))
-
-
-@jax.custom_jvp
-def _gate(array: jax.Array, live: jax.Array) -> jax.Array:
-    return array
+    Under `vmap` they take on `live`'s batch axis, so keep shared matrices out of it.
+    """
+    return jax.tree.map(lambda leaf: jnp.where(live, leaf, lax.stop_gradient(leaf)), tree)
 
 
-_gate.defjvp(lambda primals, tangents: (_gate(*primals), jnp.where(primals[1], tangents[0], 0)))
+def shield(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Guard a `custom_jvp` that returns its first argument against two faults of JAX.
 
+    Under `vmap`, the result must be batched if its tangent is. And if `scan` inlines the rule, on
+    jax 0.10 second derivatives are wrong.
+    """
+    rule = jax.checkpoint(rule, policy=jax.checkpoint_policies.everything_saveable)
 
-def shield(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep `scan` from inlining a rule, which on jax 0.10 makes second derivatives wrong."""
-    return jax.checkpoint(function, policy=jax.checkpoint_policies.everything_saveable)
+    def call(value: Any, *rest: Any) -> Any:
+        # XLA drops a choice between equals, and with it the test.
+        tests = [leaf.ravel()[:1] == 0 for leaf in map(jnp.asarray, jax.tree.leaves(rest))]
+        test = jnp.any(jnp.concatenate(tests))
+        return rule(jax.tree.map(lambda leaf: jnp.where(test, leaf, leaf), value), *rest)
+
+    return call
 
 
 def _jvp(function: Callable[[Any], Root], data: Any, tangent: Any) -> Root:

@@ -67,16 +67,25 @@ def promote(
     """Cast the arguments that are not `None` to the type to compute in, and name the result's.
 
     A list of Python numbers takes the type of the arrays beside it, as one Python number does.
-    Half precision is too coarse to factor a matrix, so it is computed in float32.
     """
     given = {name: value for name, value in given.items() if value is not None or name in required}
     arrays = {name: as_array(name, value, real=real) for name, value in given.items()}
     typed = [arrays[name] for name, value in given.items() if not is_plain(value)]
     kind = complex if any(map(jnp.iscomplexobj, arrays.values())) else float
+    working, result = working_types(kind, typed)
+    return {name: cast(array, working) for name, array in arrays.items()}, result
+
+
+def working_types(kind: type, typed: list[Any]) -> tuple[DTypeLike, np.dtype]:
+    """The type to compute in, and the result's. Half precision is too coarse to compute in."""
     with jax.numpy_dtype_promotion("standard"):
         result = jnp.result_type(kind, *typed)
-    working = np.float32 if result.itemsize < 4 else result
-    return {name: cast(array, working) for name, array in arrays.items()}, result
+    return np.float32 if result.itemsize < 4 else result, result
+
+
+def is_list_of_numbers(value: Any) -> bool:
+    """Inside a pytree, such a list is one array."""
+    return isinstance(value, list) and is_plain(value)
 
 
 def is_plain(value: Any) -> bool:

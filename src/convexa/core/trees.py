@@ -26,7 +26,7 @@ class Flattening(NamedTuple):
 
         A list of numbers is one array. Numbers stay a list, to take the type of what they meet.
         """
-        leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_list_of_numbers)
+        leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=inputs.is_list_of_numbers)
         given = {name + jax.tree_util.keystr(path): leaf for path, leaf in leaves}
         arrays, dtype = inputs.promote(given, (), real=False)
         layout = cls(name, structure, tuple(array.shape for array in arrays.values()))
@@ -69,10 +69,6 @@ class Flattening(NamedTuple):
             history = history._replace(x=self.restore(history.x))
         x, last = self.restore(solution.x), self.restore(solution.last)
         return dataclasses.replace(solution, x=x, last=last, history=history)
-
-
-def _is_list_of_numbers(part: Any) -> bool:
-    return isinstance(part, list) and inputs.is_plain(part)
 
 
 def _join(parts: list[Any]) -> Any:

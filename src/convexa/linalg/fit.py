@@ -16,6 +16,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from convexa.core.batching import where_needed
+from convexa.core.control import zero_unless
 from convexa.core.implicit import finite_part, implicit_root
 from convexa.core.solution import Solution, extends_solution
 
@@ -72,14 +73,14 @@ def differentiable(data: Data, root: Pair, context: Context, found: jax.Array) -
         scales=finite_part(context.scales),
         deficient=context.deficient & found,
     )
-    root = jax.tree.map(lambda part: jnp.where(found, part, 0), root)
+    root = zero_unless(found, root)
     _, x = implicit_root(_stationary, _invert_stationary, root, data, (context, found), found)
 
     fixed = lax.stop_gradient((context, x))
     rows = where_needed(
         context.deficient, lambda args: _in_rows(*args), fixed, jnp.zeros_like(data.b)
     )
-    split = (0 * fixed[1], rows)  # Under vmap, a root must be batched if its tangent is.
+    split = (jnp.zeros_like(fixed[1]), rows)
     x -= implicit_root(
         _splits, _invert_split, split, (data.A, data.At, x), context, context.deficient
     )[0]

@@ -55,8 +55,7 @@ def cg(
         arrays that A closes over.
 
     Example:
-        >>> import convexa as cx
-        >>> print((11 * cx.cg([[4, 1], [1, 3]], [1, 2]).x).round(4))
+        >>> print(11 * cx.cg([[4, 1], [1, 3]], [1, 2]).x)
         [1. 7.]
     """
     return _solve("cg", (), A, b, M, tol, max_iter, init, history, iterates, progress)
@@ -77,7 +76,6 @@ def steepest_descent(
     """Solve Ax = b by exact steps along the residual r: x ← x + (rᴴr / rᴴAr)·r. See `cg`.
 
     Example:
-        >>> import convexa as cx
         >>> print(cx.steepest_descent([[2, 1], [1, 2]], [3, 3]).iterations)
         1
     """
@@ -103,7 +101,6 @@ def richardson(
     2/(λmin + λmax), from estimates of MA's eigenvalues.
 
     Example:
-        >>> import convexa as cx
         >>> cx.Status(cx.richardson([[4, 1], [1, 3]], [1, 2], step=0.5).status).name
         'DIVERGED'
     """
@@ -130,8 +127,7 @@ def chebyshev(
     default they are estimated. A `low` that is too high only slows it; a low `high` can diverge.
 
     Example:
-        >>> import convexa as cx
-        >>> print((11 * cx.chebyshev([[4, 1], [1, 3]], [1, 2], bounds=(2, 5)).x).round(3))
+        >>> print(11 * cx.chebyshev([[4, 1], [1, 3]], [1, 2], bounds=(2, 5)).x)
         [1. 7.]
     """
     if bounds is not None and (not hasattr(bounds, "__len__") or len(bounds) != 2):
@@ -158,8 +154,7 @@ def minres(
     Step k minimises the residual's norm over the first k Krylov directions.
 
     Example:
-        >>> import convexa as cx
-        >>> print(cx.minres([[0, 1], [1, 0]], [1, 2]).x.round(4))
+        >>> print(cx.minres([[0, 1], [1, 0]], [1, 2]).x)
         [2. 1.]
     """
     return _solve("minres", (), A, b, M, tol, max_iter, init, history, iterates, progress)

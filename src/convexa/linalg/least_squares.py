@@ -56,9 +56,8 @@ def lstsq(
         A `Solution` with a `rank`, differentiable in A, b, `ridge` and `weights`.
 
     Example:
-        >>> import convexa as cx
         >>> fit = cx.lstsq([[1, 2], [2, 4], [3, 6]], [1, 2, 2])
-        >>> print((70 * fit.x).round(3), fit.rank)
+        >>> print(70 * fit.x, fit.rank)
         [11. 22.] 1
     """
     given, iterative = A, is_operator(A)

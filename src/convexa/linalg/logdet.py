@@ -11,13 +11,14 @@ from jax.tree_util import Partial
 
 from convexa.core import inputs
 from convexa.core.control import vary_alike
-from convexa.core.dense import diagonal, dot, inverse_cholesky
-from convexa.core.implicit import finite_part, implicit_root, optimal_value
+from convexa.core.dense import diagonal, inverse_cholesky
+from convexa.core.implicit import finite_part, optimal_value
 from convexa.core.inputs import Array
 from convexa.core.loop import Log, Snapshot, final_status, iterate
 from convexa.core.operators import as_operator, is_operator, transposed
 from convexa.core.solution import Solution, extends_solution, with_dtype
 from convexa.core.status import Status, first_status, has_answer
+from convexa.linalg.definite import invert_definite
 from convexa.linalg.methods import ConjugateGradient, Descent
 from convexa.linalg.precondition import Preconditioner
 from convexa.linalg.rounds import Limits, patience
@@ -60,8 +61,7 @@ def logdet(
         A `Solution` whose `value` is the log-determinant, with a `standard_error`.
 
     Example:
-        >>> import convexa as cx
-        >>> print(cx.logdet([[4, 1], [1, 3]]).value.round(4))
+        >>> print(cx.logdet([[4, 1], [1, 3]]).value)
         2.3979
     """
     exact = not is_operator(A)
@@ -104,15 +104,7 @@ def _factored(A: jax.Array) -> Estimate:
         (~jnp.isfinite(value), Status.NOT_CONVEX),
         otherwise=Status.SOLVED,
     )
-    found = has_answer(status)
-    inverse = implicit_root(
-        lambda X, A, _: dot(A, X) - jnp.eye(len(A), dtype=A.dtype),
-        lambda X, *_: functools.partial(dot, X),
-        jnp.where(found, dot(T, T.T), 0),
-        A,
-        None,
-        found,
-    )
+    inverse = invert_definite(A, T, has_answer(status))
     value = optimal_value(lambda X, A, _: jnp.sum(X * A), value, inverse, A, None)
     zero = jnp.zeros((), A.dtype)
     return _report(value, status, jnp.int32(0), zero, zero)
@@ -129,9 +121,11 @@ def _estimated(
     """With M = CCᵀ and B = CᵀAC, ln det A = tr ln B − ln det M, and d ln det A = tr(B⁻¹dB)."""
     signs = jax.random.rademacher(key, shape, limits.tol.dtype)
     A, M, signs, limits = vary_alike((A, lax.stop_gradient(M), signs, lax.stop_gradient(limits)))
-    A = guarded(A, signs[0])
-    B = A if M is None else Partial(_whitened, A, jax.tree.map(finite_part, M))
-    fixed = lax.stop_gradient(B)
+
+    def whitened(A: Partial) -> Partial:
+        return A if M is None else Partial(_whitened, A, jax.tree.map(finite_part, M))
+
+    fixed, B = whitened(lax.stop_gradient(A)), whitened(guarded(A, signs[0]))
     samples, rough, residuals, statuses, steps = jax.vmap(_quadrature, (None, 0, None))(
         fixed, signs, limits
     )

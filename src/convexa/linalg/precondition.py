@@ -128,7 +128,6 @@ def jacobi(A: Any) -> Preconditioner:
     """M = 1/|diag A|. Pass a matrix, or its diagonal as a vector or as a pytree like b.
 
     Example:
-        >>> import convexa as cx
         >>> A = [[1, 0], [0, 1000]]
         >>> print(cx.cg(A, [1, 1], M=cx.precondition.jacobi(A)).iterations)
         1
@@ -151,7 +150,6 @@ def block_jacobi(A: Any, size: int) -> Preconditioner:
     Of a block that is not positive definite, only the diagonal is used.
 
     Example:
-        >>> import convexa as cx
         >>> A = [[4, 1, 0], [1, 3, 0], [0, 0, 9]]
         >>> print(cx.cg(A, [1, 2, 3], M=cx.precondition.block_jacobi(A, 2)).iterations)
         1
@@ -203,7 +201,7 @@ def nystrom(A: Any, rank: int, *, key: jax.Array, shift: Array = 0.0) -> Precond
     It suits a kernel matrix plus noise, A = K + shift·I. Give `shift`, so that only K is sketched.
 
     Example:
-        >>> import convexa as cx, jax
+        >>> import jax
         >>> A = jax.numpy.ones((50, 50)) + 0.1 * jax.numpy.eye(50)
         >>> M = cx.precondition.nystrom(A, 3, key=jax.random.key(0), shift=0.1)
         >>> print(cx.cg(A, jax.numpy.arange(50), M=M, tol=1e-3).iterations)

@@ -42,7 +42,6 @@ def householder(a: Array, k: Any = 0) -> Reflector:
     sign(0) is 1. If a[k+1:] is zero already, H = I and α = a[k]. `k` may be traced.
 
     Example:
-        >>> import convexa as cx
         >>> print(cx.householder([3, 4]).alpha)
         -5.0
     """
@@ -80,7 +79,6 @@ def qr(A: Array, *, mode: str = "reduced", pivoting: bool = False) -> Any:
         depends on those before it, Q's column is arbitrary, and turns only to stay orthogonal.
 
     Example:
-        >>> import convexa as cx
         >>> print(cx.qr([[3], [4]], mode="r"))
         [[-5.]]
     """

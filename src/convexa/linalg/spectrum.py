@@ -6,7 +6,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from convexa.core.control import vary_alike
-from convexa.core.dense import epsilon, inner, lapack, noise, reciprocal, scaled
+from convexa.core.dense import eigh, epsilon, inner, noise, reciprocal, scaled
 
 _STEPS = 40
 
@@ -34,10 +34,5 @@ def extremes(A: Partial, M: Partial, like: jax.Array) -> tuple[jax.Array, jax.Ar
     live = jnp.cumsum(broken[:-1].astype(jnp.int32)) == 0
     diagonal = diagonal.at[1:].set(jnp.where(live, diagonal[1:], diagonal[0]))
     matrix = jnp.diag(diagonal) + jnp.diag(jnp.where(live, coupling[:-1], 0), -1)
-    eigenvalues = _eigenvalues(jnp.where(jnp.isfinite(matrix), matrix, 0))
+    eigenvalues, _ = eigh(matrix)
     return eigenvalues[0], eigenvalues[-1]
-
-
-@lapack
-def _eigenvalues(lower: jax.Array) -> jax.Array:
-    return lax.linalg.eigh(lower, symmetrize_input=False)[1]

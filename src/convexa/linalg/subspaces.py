@@ -32,7 +32,6 @@ def rank(A: Array, *, rcond: Array = None) -> jax.Array:
     """The numerical rank, as `lstsq` judges it. It is −1 if A holds NaN or infinity.
 
     Example:
-        >>> import convexa as cx
         >>> print(cx.rank([[1, 2], [2, 4]]), cx.rank([[1, 1e-20], [1, 2e-20]]))
         1 2
     """
@@ -43,8 +42,7 @@ def range_space(A: Array, *, rcond: Array = None) -> Subspace:
     """An m × min(m, n) basis of the vectors Ax.
 
     Example:
-        >>> import convexa as cx
-        >>> print(abs(cx.range_space([[3, 6], [4, 8]]).basis).round(4))
+        >>> print(abs(cx.range_space([[3, 6], [4, 8]]).basis))
         [[0.6 0. ]
          [0.8 0. ]]
     """
@@ -57,8 +55,7 @@ def null_space(A: Array, *, rcond: Array = None) -> Subspace:
     """An n × n basis of the x with Ax = 0.
 
     Example:
-        >>> import convexa as cx
-        >>> print(abs(cx.null_space([[3, 4]]).basis).round(4))
+        >>> print(abs(cx.null_space([[3, 4]]).basis))
         [[0.8 0. ]
          [0.6 0. ]]
     """

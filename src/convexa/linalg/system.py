@@ -14,7 +14,7 @@ from convexa.core.batching import by_operator, where_needed
 from convexa.core.closure import is_hoisted
 from convexa.core.control import vary_alike
 from convexa.core.dense import dot, epsilon, inner, length, noise, reciprocal, scaled, unit_of
-from convexa.core.implicit import derivative_where, finite_part, implicit_root
+from convexa.core.implicit import finite_part, implicit_root
 from convexa.core.loop import Log
 from convexa.core.operators import transposed
 from convexa.core.progress import Meter
@@ -130,12 +130,22 @@ def report(kind: type, x: Any, value: jax.Array, outcome: Outcome, log: Log, **m
     return kind(x, value, None, *figures, history=log.history, **more)
 
 
-def guarded(A: Partial, like: jax.Array) -> Partial:
-    """A function that gives NaN would send it back to its parameters, even from a zero."""
+def guarded(A: Partial, like: Any) -> Partial:
+    """A function that gives NaN would send it back to its arrays, even from a zero cotangent.
+
+    So where it fails, they are replaced by ones. An array larger than a vector may be shared by a
+    whole batch, and is replaced only if it is at fault itself.
+    """
     if not is_hoisted(A):
         return A
-    image = lax.stop_gradient(A)(jnp.ones(like.shape, like.dtype))
-    return derivative_where(jnp.all(jnp.isfinite(image)), A)
+    works = jnp.all(jnp.isfinite(lax.stop_gradient(A)(jnp.ones(like.shape, like.dtype))))
+
+    def guard(leaf: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        return jnp.where(works if leaf.size <= like.size else ~jnp.any(jnp.isnan(leaf)), leaf, 1)
+
+    return jax.tree.map(guard, A)
 
 
 def positive(sizes: jax.Array) -> jax.Array:

@@ -67,8 +67,7 @@ def qp(
         A `Solution`, whose `x`, `value` and `dual` are differentiable in all of the data.
 
     Example:
-        >>> import convexa as cx
-        >>> print(cx.qp([[1, 0], [0, 1]], [-2, -1.5], G=[[1, 1]], h=[1], lb=0).x.round(4))
+        >>> print(cx.qp([[1, 0], [0, 1]], [-2, -1.5], G=[[1, 1]], h=[1], lb=0).x)
         [0.75 0.25]
     """
     if P is None:
@@ -107,8 +106,7 @@ def lp(
     The solution is piecewise constant in c, so that derivative is zero; `smooth` mends this.
 
     Example:
-        >>> import convexa as cx
-        >>> print(cx.lp([-1, -2], G=[[1, 1]], h=[1], lb=0).x.round(4))
+        >>> print(cx.lp([-1, -2], G=[[1, 1]], h=[1], lb=0).x)
         [0. 1.]
     """
     arrays = {"c": c, "A": A, "b": b, "G": G, "h": h, "lb": lb, "ub": ub, "soft": soft}

@@ -26,7 +26,7 @@ def operator(A: Any, *, shape: tuple[int, int] | None = None) -> Operator:
         shape: The rows and columns of a function. Solvers of square systems can do without.
 
     Example:
-        >>> import convexa as cx, scipy.sparse
+        >>> import scipy.sparse
         >>> print(cx.operator(scipy.sparse.diags_array([1.0, 2.0])) @ [3, 4])
         [3. 8.]
     """

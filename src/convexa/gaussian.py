@@ -1,0 +1,184 @@
+"""The Kullback–Leibler divergence between two Gaussians."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from convexa.core import inputs
+from convexa.core.batching import where_needed
+from convexa.core.dense import (
+    diagonal,
+    dot,
+    eigh,
+    epsilon,
+    inverse_cholesky,
+    lapack,
+    largest,
+    reciprocal,
+    rescale,
+)
+from convexa.core.formula import formula, square
+from convexa.core.implicit import derivative_where, finite_part, optimal_value
+from convexa.core.inputs import Array
+from convexa.linalg.definite import invert_definite, is_invertible
+
+
+@formula(static=("cholesky",))
+def gaussian_kl(
+    mean1: Array, cov1: Array, mean2: Array, cov2: Array, *, cholesky: bool = False
+) -> jax.Array:
+    """KL(N(mean1, cov1) ‖ N(mean2, cov2)), to full relative accuracy even when it is tiny.
+
+        ½[ln(det Σ₂/det Σ₁) − n + tr(Σ₂⁻¹Σ₁) + (m₂ − m₁)ᵀΣ₂⁻¹(m₂ − m₁)]
+
+    Args:
+        mean1: A vector, or one number for every entry.
+        cov1: A matrix, a vector of variances, or one variance.
+        mean2: Like `mean1`.
+        cov2: Like `cov1`.
+        cholesky: The covariances are given as lower Cholesky factors, or standard deviations.
+
+    Returns:
+        A number that is never negative. It is +∞ if the two have different supports, and NaN if a
+        covariance has a negative eigenvalue. Neither has a derivative.
+
+    Example:
+        >>> print(cx.gaussian_kl([1, 0], [[1, 0], [0, 1]], 0, 1))
+        0.5
+    """
+    given = {"mean1": mean1, "cov1": cov1, "mean2": mean2, "cov2": cov2}
+    n = next((len(part) for part in given.values() if part.ndim), 1)
+    for name, part in given.items():
+        rank = min(part.ndim, 2 if name.startswith("cov") else 1)
+        inputs.require_shape(name, part, (n,) * rank, f"to match the dimension, {n}")
+    shift = jnp.broadcast_to(mean1 - mean2, (n,))
+    cov1, cov2 = (part if part.ndim else jnp.full(n, part) for part in (cov1, cov2))
+    if cov1.ndim == cov2.ndim == 1:
+        return _of_diagonals(shift, cov1, cov2, cholesky)
+    first, second = (part if part.ndim == 2 else jnp.diag(part) for part in (cov1, cov2))
+    if cholesky:
+        return _of_factors(shift, jnp.tril(first), jnp.tril(second))
+    return _of_matrices(shift, square("cov1", first), square("cov2", second))
+
+
+def _above_log(excess: jax.Array, log: jax.Array) -> jax.Array:
+    """u − ln(1 + u), given both. Near zero they cancel, so there it is a series in u/(2 + u)."""
+    small = jnp.abs(excess) < 0.25
+    u = jnp.where(small, excess, 0)
+    z = u / (2 + u)
+    tail = jnp.zeros_like(z)
+    for power in range(21 if z.dtype == np.float64 else 9, 1, -2):
+        tail = z * z * (1 / power + tail)
+    return jnp.where(small, z * (u - 2 * tail), excess - log)
+
+
+def _of_scales(first: jax.Array, second: jax.Array) -> jax.Array:
+    """Twice the divergence of centred normals with these positive standard deviations."""
+    excess = (first - second) / second
+    return 2 * _above_log(excess, jnp.log(first) - jnp.log(second)) + excess**2
+
+
+def _of_diagonals(shift: jax.Array, first: jax.Array, second: jax.Array, roots: bool) -> jax.Array:
+    first, second = (jnp.abs(part) if roots else part for part in (first, second))
+    sound = jnp.all((first >= 0) & (second >= 0) & jnp.isfinite(first + second + shift))
+    regular = (first > 0) & (second > 0)
+    finite = sound & jnp.all(regular | ((first == second) & (shift == 0)))
+    shift = jnp.where(finite & regular, shift, 0)
+    first, second = (jnp.where(finite & regular, part, 1) for part in (first, second))
+    if roots:
+        terms = _of_scales(first, second) + (shift / second) ** 2
+    else:
+        terms = _above_log((first - second) / second, jnp.log(first / second)) + shift**2 / second
+    return jnp.where(finite, jnp.sum(terms) / 2, jnp.where(sound, jnp.inf, jnp.nan))
+
+
+def _of_factors(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    """A sum of squares of L₂⁻¹(L₁ − L₂), and of terms like those of diagonal covariances."""
+    singular = [jnp.any(diagonal(part) == 0) for part in (first, second)]
+    sound, placed = jnp.isfinite(largest(first) + largest(second)), jnp.all(jnp.isfinite(shift))
+    regular = sound & ~singular[0] & ~singular[1]
+    otherwise = where_needed(
+        singular[0] & singular[1],
+        lambda it: _degenerate(it[0], dot(it[1], it[1].T), dot(it[2], it[2].T)),
+        lax.stop_gradient((shift, first, second)),
+        jnp.where(sound & placed, jnp.inf, jnp.nan).astype(shift.dtype),
+    )
+    first, second = (
+        jnp.where(
+            regular, part * jnp.sign(diagonal(part))[None, :], jnp.eye(len(part), dtype=part.dtype)
+        )
+        for part in derivative_where(regular, (first, second))
+    )
+    whiten = functools.partial(jax.scipy.linalg.solve_triangular, second, lower=True)
+    squares = jnp.sum(jnp.tril(whiten(first - second), -1) ** 2) + jnp.sum(
+        whiten(finite_part(shift)) ** 2
+    )
+    value = (squares + jnp.sum(_of_scales(diagonal(first), diagonal(second)))) / 2
+    return jnp.where(regular & placed, value, otherwise)
+
+
+def _of_matrices(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    fixed, placed = lax.stop_gradient((shift, first, second)), jnp.all(jnp.isfinite(shift))
+    value, regular, (T1, T2) = _measure(*fixed)
+    value = where_needed(~regular, lambda it: _degenerate(*it), fixed, value)
+
+    data = shift, first, second = (finite_part(shift), *derivative_where(regular, (first, second)))
+    inverse1, inverse2 = invert_definite(first, T1, regular), invert_definite(second, T2, regular)
+    # Written on Σ₁ − Σ₂, the gradient does not cancel when the two are close.
+    change = dot(inverse2, jnp.where(regular, first - second, 0))
+    slopes = (dot(inverse2, shift), dot(change, inverse1), dot(change, inverse2))
+    moved = optimal_value(_linearised, value, slopes, data, None)
+    return jnp.where(placed, jnp.where(regular, moved, value), jnp.nan)
+
+
+def _linearised(slopes: Any, data: Any, _: None) -> jax.Array:
+    """A function that is linear in the data, with the divergence's gradient."""
+    (pull, by_first, by_second), (shift, first, second) = slopes, data
+    return (
+        dot(pull, shift - dot(second, pull) / 2)
+        + jnp.sum(by_first * first - by_second * second) / 2
+    )
+
+
+def _measure(
+    shift: jax.Array, first: jax.Array, second: jax.Array
+) -> tuple[jax.Array, jax.Array, Any]:
+    """The divergence, whether both covariances are definite, and their inverse factors."""
+    T1, T2 = inverse_cholesky(first), inverse_cholesky(second)
+    logs = jnp.log(diagonal(T1) / diagonal(T2))
+    spread = jnp.sum(dot(T2, T2.T) * (first - second)) + 2 * jnp.sum(logs)
+    regular = is_invertible(first, T1) & is_invertible(second, T2)
+    cancels = regular & (spread < len(shift) * epsilon(shift) ** (1 / 3))
+    spread = where_needed(cancels, _close_spread, (first - second, T2), spread, together=True)
+    return (spread + jnp.sum(dot(shift, T2) ** 2)) / 2, regular, (T1, T2)
+
+
+def _close_spread(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """tr E − ln det(I + E) for E = T₂ᵀ(Σ₁ − Σ₂)T₂, as terms ≥ 0 from the factor of I + E."""
+    difference, T = operands
+    E = dot(T.T, dot(difference, T))
+    factor = lapack(lambda matrix: jnp.linalg.cholesky(matrix))(jnp.eye(len(E), dtype=E.dtype) + E)
+    squares = jnp.sum(jnp.tril(factor, -1) ** 2, axis=1)
+    excess = diagonal(E) - squares
+    return jnp.sum(squares + _above_log(excess, jnp.log1p(excess)))
+
+
+def _degenerate(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+    """Where both covariances vanish, give both unit variance. If one is still singular, +∞."""
+    units = jnp.sqrt(reciprocal(jnp.abs(diagonal(first)) + jnp.abs(diagonal(second))))
+    shift, first, second = (
+        units * shift,
+        rescale(units, first, units),
+        rescale(units, second, units),
+    )
+    eigenvalues, vectors = jax.vmap(eigh)(jnp.stack([first, second, first + second]))
+    noise = 8 * epsilon(shift) * len(shift) ** 0.5 * largest(eigenvalues, axis=1)[:, None]
+    sound = jnp.all(eigenvalues >= -noise) & jnp.isfinite(largest(shift) + largest(first + second))
+    null = vectors[2] * (eigenvalues <= noise)[2].astype(shift.dtype)[None, :]
+    value, regular, _ = _measure(shift, *(part + dot(null, null.T) for part in (first, second)))
+    within = largest(dot(shift, null)) <= epsilon(shift) ** 0.5 * largest(shift)
+    return jnp.where(sound, jnp.where(regular & within, value, jnp.inf), jnp.nan)

@@ -1,0 +1,53 @@
+"""The Euclidean ball and the second-order cone."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from convexa.core import inputs
+from convexa.core.formula import formula, one_number, spread, where_valid
+from convexa.core.inputs import Array
+from convexa.sets.norms import as_norm_of, measure
+
+
+@formula(trees=True)
+def ball(x: Any, radius: Array = 1.0, center: Any = 0.0) -> Any:
+    """The nearest point with ‖p − center‖ ≤ radius, over all the entries of x together.
+
+    >>> print(cx.project.ball([3, 4], 2.5))
+    [1.5 2. ]
+    """
+    one_number(radius=radius)
+    center = spread("center", center, x)
+    distance = measure(jax.tree.map(jnp.subtract, x, center))
+    tight = distance >= radius
+
+    def project(x: Any, radius: jax.Array, center: Any) -> Any:
+        offset = jax.tree.map(jnp.subtract, x, center)
+        size = jnp.where(tight & (distance > 0), as_norm_of(distance, offset), 1)
+        share = jnp.where(tight, radius, 0) / size
+        return jax.tree.map(lambda x, c, v: jnp.where(tight, c + share * v, x), x, center, offset)
+
+    return where_valid((radius >= 0) & jnp.isfinite(distance), project, x, radius, center)
+
+
+@formula()
+def soc(x: Array) -> jax.Array:
+    """The nearest point with ‖p[1:]‖ ≤ p[0].
+
+    >>> print(cx.project.soc([0, 6, 8]))
+    [5. 3. 4.]
+    """
+    if not inputs.vector_length("x", x):
+        raise ValueError("x is empty: its first entry is the cone's height")
+    width = measure(x[1:])
+    inside, polar = width < x[0], width <= -x[0]
+
+    def project(x: jax.Array) -> jax.Array:
+        size = jnp.where(inside | polar, 1, as_norm_of(width, x[1:]))
+        height = x[0] / 2 + size / 2
+        nearest = jnp.concatenate([height[None], height / size * x[1:]])
+        return jnp.where(inside, x, jnp.where(polar, 0, nearest))
+
+    return where_valid(jnp.isfinite(width) & jnp.isfinite(x[0]), project, x)
