@@ -30,7 +30,7 @@ def _sorted_l1_ball(x: np.ndarray) -> np.ndarray:
 def _race_both(
     run: Run, rivals: dict[str, Callable[..., Any]], x: np.ndarray, *more: Any, by_numpy: Any = None
 ) -> None:
-    """Alone, and with the gradient of ⟨weights, p⟩ in x. The last rival in float64 is the reference."""
+    """Alone, and with the gradient of ⟨weights, p⟩ in x. The last rival is the reference."""
     weights = run.normal(*x.shape)
 
     def alone(function: Callable[..., Any], x: jax.Array, _: jax.Array, *more: Any) -> jax.Array:

@@ -13,7 +13,6 @@ from convexa.core.batching import where_needed
 from convexa.core.dense import (
     diagonal,
     dot,
-    eigh,
     epsilon,
     inverse_cholesky,
     lapack,
@@ -21,9 +20,11 @@ from convexa.core.dense import (
     reciprocal,
     rescale,
 )
+from convexa.core.eigen import eigh
 from convexa.core.formula import formula, square
 from convexa.core.implicit import derivative_where, finite_part, optimal_value
 from convexa.core.inputs import Array
+from convexa.core.slopes import with_slope
 from convexa.linalg.definite import invert_definite, is_invertible
 
 
@@ -123,14 +124,18 @@ def _of_factors(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.Ar
 
 def _of_matrices(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
     fixed, placed = lax.stop_gradient((shift, first, second)), jnp.all(jnp.isfinite(shift))
-    value, regular, (T1, T2) = _measure(*fixed)
+    value, regular, (T1, T2, close) = _measure(*fixed)
     value = where_needed(~regular, lambda it: _degenerate(*it), fixed, value)
 
     data = shift, first, second = (finite_part(shift), *derivative_where(regular, (first, second)))
     inverse1, inverse2 = invert_definite(first, T1, regular), invert_definite(second, T2, regular)
-    # Written on Σ₁ − Σ₂, the gradient does not cancel when the two are close.
+    gap = inverse2 - inverse1
+    # That difference cancels when the two are close. A product with Σ₁ − Σ₂ does not.
     change = dot(inverse2, jnp.where(regular, first - second, 0))
-    slopes = (dot(inverse2, shift), dot(change, inverse1), dot(change, inverse2))
+    exact = where_needed(
+        close, lambda it: dot(*it), *lax.stop_gradient(((change, inverse1), gap)), together=True
+    )
+    slopes = (dot(inverse2, shift), with_slope(exact, gap), dot(change, inverse2))
     moved = optimal_value(_linearised, value, slopes, data, None)
     return jnp.where(placed, jnp.where(regular, moved, value), jnp.nan)
 
@@ -147,14 +152,14 @@ def _linearised(slopes: Any, data: Any, _: None) -> jax.Array:
 def _measure(
     shift: jax.Array, first: jax.Array, second: jax.Array
 ) -> tuple[jax.Array, jax.Array, Any]:
-    """The divergence, whether both covariances are definite, and their inverse factors."""
+    """The divergence, whether both are definite, their inverse factors, and if they are close."""
     T1, T2 = inverse_cholesky(first), inverse_cholesky(second)
     logs = jnp.log(diagonal(T1) / diagonal(T2))
     spread = jnp.sum(dot(T2, T2.T) * (first - second)) + 2 * jnp.sum(logs)
     regular = is_invertible(first, T1) & is_invertible(second, T2)
     cancels = regular & (spread < len(shift) * epsilon(shift) ** (1 / 3))
     spread = where_needed(cancels, _close_spread, (first - second, T2), spread, together=True)
-    return (spread + jnp.sum(dot(shift, T2) ** 2)) / 2, regular, (T1, T2)
+    return (spread + jnp.sum(dot(shift, T2) ** 2)) / 2, regular, (T1, T2, cancels)
 
 
 def _close_spread(operands: tuple[jax.Array, jax.Array]) -> jax.Array:

@@ -25,6 +25,17 @@ def with_a_full_row(rng):
     return scipy.sparse.vstack([scipy.sparse.eye_array(3000), rng.normal(size=(1, 3000))]).tocsr()
 
 
+def numbered_at_random(rng):
+    order = rng.permutation(300_000)
+    return scipy.sparse.coo_array(
+        (rng.normal(size=len(order) - 1), (order[:-1], order[1:])), shape=(len(order),) * 2
+    )
+
+
+def shuffled_path(rng):
+    return numbered_at_random(rng) + numbered_at_random(np.random.default_rng(0)).T
+
+
 def with_repeats(_):
     return scipy.sparse.coo_array(([1, 2, 3], ([0, 0, 1], [0, 0, 1])), shape=(2, 2))
 
@@ -34,7 +45,16 @@ def with_no_entries(_):
 
 
 @pytest.mark.parametrize(
-    "make", [banded, scattered, with_a_full_row, with_repeats, with_no_entries]
+    "make",
+    [
+        banded,
+        scattered,
+        with_a_full_row,
+        numbered_at_random,
+        shuffled_path,
+        with_repeats,
+        with_no_entries,
+    ],
 )
 def test_sparse_products(make):
     rng = np.random.default_rng(0)

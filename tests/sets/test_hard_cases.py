@@ -161,6 +161,21 @@ def test_float32_at_any_scale(scale):
     assert_allclose(project.ellipsoid(root * x, np.eye(3, dtype="f") / s) / root, x / 5, rtol=1e-6)
 
 
+@pytest.mark.parametrize("n", [16, 17, 49])
+def test_each_search_for_the_threshold(n):
+    x = np.round(
+        np.random.default_rng(n).normal(size=(200, n)) * np.logspace(-3, 1, 200)[:, None], 2
+    )
+    thresholds = np.max(
+        (np.cumsum(-np.sort(-np.abs(x)), axis=1) - 1) / np.arange(1, n + 1), axis=1, keepdims=True
+    )
+    assert_allclose(
+        jax.vmap(project.simplex)(np.abs(x)), np.maximum(np.abs(x) - thresholds, 0), atol=1e-14
+    )
+    shrunk = np.maximum(np.abs(x) - np.maximum(thresholds, 0), 0)
+    assert_allclose(jax.vmap(project.l1_ball)(x), np.sign(x) * shrunk, atol=1e-14)
+
+
 def test_long_vectors():
     x = np.random.default_rng(0).uniform(size=100_000)
     ordered = np.sort(x)[::-1]

@@ -197,15 +197,6 @@ def svd(matrix: jax.Array) -> Any:
     return tuple(jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0), full_matrices=False))
 
 
-@lapack
-def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Eigenvalues and vectors, from the lower triangle. What is not finite counts as zero."""
-    vectors, values = lax.linalg.eigh(
-        jnp.where(jnp.isfinite(matrix), matrix, 0), symmetrize_input=False
-    )
-    return values, vectors
-
-
 def combine_rows(
     start: jax.Array, weights: jax.Array, matrix: jax.Array, column: jax.Array, count: jax.Array
 ) -> jax.Array:

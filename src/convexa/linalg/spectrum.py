@@ -6,7 +6,8 @@ from jax import lax
 from jax.tree_util import Partial
 
 from convexa.core.control import vary_alike
-from convexa.core.dense import eigh, epsilon, inner, noise, reciprocal, scaled
+from convexa.core.dense import epsilon, inner, noise, reciprocal, scaled
+from convexa.core.eigen import eigh
 
 _STEPS = 40
 
@@ -35,4 +36,4 @@ def extremes(A: Partial, M: Partial, like: jax.Array) -> tuple[jax.Array, jax.Ar
     diagonal = diagonal.at[1:].set(jnp.where(live, diagonal[1:], diagonal[0]))
     matrix = jnp.diag(diagonal) + jnp.diag(jnp.where(live, coupling[:-1], 0), -1)
     eigenvalues, _ = eigh(matrix)
-    return eigenvalues[0], eigenvalues[-1]
+    return jnp.min(eigenvalues), jnp.max(eigenvalues)

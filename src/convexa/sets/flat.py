@@ -8,10 +8,11 @@ from jax import lax
 
 from convexa.core import inputs
 from convexa.core.dense import dot, epsilon, largest, unit_of
-from convexa.core.formula import formula, one_number, spread, where_valid
-from convexa.core.implicit import finite_part
+from convexa.core.formula import formula, one_number, spread
+from convexa.core.implicit import derivative_where, finite_part
 from convexa.core.inputs import Array
 from convexa.core.operators import Operator, as_operator, is_operator
+from convexa.core.slopes import with_slope
 from convexa.linalg.least_squares import lstsq
 from convexa.sets.norms import as_norm_of, measure, overlap
 
@@ -44,12 +45,15 @@ def _onto_plane(x: Any, a: Any, b: jax.Array, one_sided: bool) -> Any:
     moves = (size > 0) & ((height >= b) | (not one_sided))
     valid = jnp.isfinite(size) & jnp.isfinite(height) & (met | (moves & jnp.isfinite(b)))
 
-    def project(x: Any, a: Any, b: jax.Array) -> Any:
-        per_length = 1 / jnp.where(moves, as_norm_of(size, a), 1)
-        step = jnp.where(moves, overlap(a, x) - b, 0) * per_length * per_length
-        return jax.tree.map(lambda x, a: x - step * a, x, a)
-
-    return where_valid(valid, project, x, a, b)
+    # The masks sit on numbers, or in the last pass, so that no masked copy of x is ever made.
+    finite_a, finite_x = jax.tree.map(finite_part, (a, x))
+    per_length = 1 / jnp.where(finite_part(size) > 0, as_norm_of(finite_part(size), finite_a), 1)
+    excess = jnp.where(valid & moves, with_slope(height, overlap(finite_a, finite_x)) - b, 0)
+    per_length = jnp.where(valid, per_length, 0)
+    step = excess * per_length * per_length
+    return jax.tree.map(
+        lambda x, a: jnp.where(valid, x, jnp.nan) - step * a, x, derivative_where(valid, a)
+    )
 
 
 def affine(x: Array, A: Any, b: Array) -> jax.Array:

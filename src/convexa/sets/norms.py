@@ -9,15 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core.batching import where_needed
-from convexa.core.dense import norm
+from convexa.core.dense import inner, norm
 from convexa.core.implicit import shield
 
 
 def overlap(a: Any, b: Any) -> jax.Array:
     """⟨a, b⟩."""
-    return functools.reduce(
-        operator.add, jax.tree.leaves(jax.tree.map(lambda u, v: jnp.sum(u * v), a, b))
-    )
+    each = jax.tree.map(lambda u, v: inner(u.ravel(), v.ravel()), a, b)
+    return functools.reduce(operator.add, jax.tree.leaves(each))
 
 
 def measure(tree: Any) -> jax.Array:

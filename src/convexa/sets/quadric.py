@@ -10,7 +10,6 @@ from convexa.core import inputs
 from convexa.core.control import while_loop, zero_unless
 from convexa.core.dense import (
     dot,
-    eigh,
     epsilon,
     inverse_cholesky,
     largest,
@@ -18,6 +17,7 @@ from convexa.core.dense import (
     reciprocal,
     unit_of,
 )
+from convexa.core.eigen import eigh
 from convexa.core.formula import formula, one_number, spread, square, where_valid
 from convexa.core.implicit import finite_part, implicit_root
 from convexa.core.inputs import Array

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from convexa.core import inputs
 from convexa.core.formula import formula, one_number, spread, where_valid
+from convexa.core.implicit import derivative_where
 from convexa.core.inputs import Array
 from convexa.sets.norms import as_norm_of, measure
 
@@ -22,14 +23,14 @@ def ball(x: Any, radius: Array = 1.0, center: Any = 0.0) -> Any:
     center = spread("center", center, x)
     distance = measure(jax.tree.map(jnp.subtract, x, center))
     tight = distance >= radius
-
-    def project(x: Any, radius: jax.Array, center: Any) -> Any:
-        offset = jax.tree.map(jnp.subtract, x, center)
-        size = jnp.where(tight & (distance > 0), as_norm_of(distance, offset), 1)
-        share = jnp.where(tight, radius, 0) / size
-        return jax.tree.map(lambda x, c, v: jnp.where(tight, c + share * v, x), x, center, offset)
-
-    return where_valid((radius >= 0) & jnp.isfinite(distance), project, x, radius, center)
+    valid = (radius >= 0) & jnp.isfinite(distance)
+    x, center = derivative_where(valid, (x, center))
+    offset = jax.tree.map(jnp.subtract, x, center)
+    size = jnp.where(valid & tight & (distance > 0), as_norm_of(distance, offset), 1)
+    share = jnp.where(valid, jnp.where(valid & tight, radius, 0) / size, jnp.nan)
+    # One factor for every case, so that the gradient's sum needs no masked copy of its terms.
+    kept = jnp.where(valid & ~tight, 1, 0).astype(share.dtype)
+    return jax.tree.map(lambda x, c, v: kept * x + (1 - kept) * c + share * v, x, center, offset)
 
 
 @formula()

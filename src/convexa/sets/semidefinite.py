@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from convexa.core.dense import dot, eigh, epsilon, largest, reciprocal
+from convexa.core.dense import dot, epsilon, largest, reciprocal
+from convexa.core.eigen import eigh
 from convexa.core.formula import formula, square, where_valid
 from convexa.core.implicit import implicit_root
 from convexa.core.inputs import Array

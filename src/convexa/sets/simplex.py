@@ -8,10 +8,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from convexa.core.batching import one_by_one
 from convexa.core.control import while_loop
 from convexa.core.formula import formula, one_number, where_valid
 from convexa.core.inputs import Array
 from convexa.core.slopes import with_slope
+
+_FEW = 16
+"""Up to this length, a formula with no loop is the fastest."""
+
+_SHORT = 48
+"""Up to this length, a batch is faster together than one vector at a time."""
+
+_FOLDS = 16
+"""Adding this many slices first fuses the masks into a sum; XLA would write them out."""
 
 
 class Level(NamedTuple):
@@ -23,25 +33,52 @@ class Level(NamedTuple):
 
 
 def find_level(x: jax.Array, total: jax.Array, floor: float) -> Level:
-    """Solve Σ max(x − τ, 0) = total for τ ≥ floor, by Newton's method from below.
-
-    Each step drops entries for good, so a few passes end it exactly. XLA's sort is far slower.
-    """
+    """Solve Σ max(x − τ, 0) = total for τ ≥ floor. XLA's sort is too slow to help."""
     x, total = lax.stop_gradient((x, total))
     top = jnp.max(x)
-    start = jnp.maximum(-total, floor - top)
+    search = (
+        _by_sums if len(x) <= _FEW else _by_newton if len(x) <= _SHORT else one_by_one(_by_newton)
+    )
+    return Level(top, *search(x, top, total, floor - top))
+
+
+def _by_sums(
+    x: jax.Array, top: jax.Array, total: jax.Array, floor: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """τ is the greatest (sum of k entries − total)/k. `best[k − 1]` is the greatest such sum."""
+
+    def greater(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.where(a > b, a, b)
+
+    best: list[jax.Array] = []
+    for i in range(len(x)):
+        entry = x[i] - top
+        with_entry = [entry, *(each + entry for each in best)]
+        best = [*map(greater, best, with_entry), with_entry[-1]]
+    threshold = functools.reduce(greater, ((each - total) / k for k, each in enumerate(best, 1)))
+    return greater(threshold, floor), threshold >= floor
+
+
+def _by_newton(
+    x: jax.Array, top: jax.Array, total: jax.Array, floor: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """From below, each step drops entries for good, so a few passes end it exactly."""
+    count = len(x) if len(x) <= _SHORT else _FOLDS
+    folds = jnp.pad(x - top, (0, -len(x) % count), constant_values=-jnp.inf).reshape(count, -1)
 
     def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         threshold, before, *_ = state
-        above = x - top - threshold
-        excess = jnp.sum(jnp.where(above > 0, above, 0)) - total
-        count = jnp.sum(jnp.where(above > 0, 1, 0).astype(x.dtype))
-        rise = jnp.where(excess > 0, excess / count, 0)
-        return threshold + rise, count, excess, (count != before) & (rise > 0)
+        parts = (
+            sum(jnp.where(fold > threshold, fold - threshold, 0) for fold in folds),
+            sum(jnp.where(fold > threshold, 1, 0).astype(x.dtype) for fold in folds),
+        )
+        mass, kept = map(jnp.sum, lax.optimization_barrier(parts))
+        rise = jnp.where(mass > total, (mass - total) / kept, 0)
+        return threshold + rise, kept, mass, (kept != before) & (rise > 0)
 
-    first: tuple[jax.Array, ...] = (start, jnp.zeros_like(top), total, jnp.bool(True))
-    threshold, _, excess, _ = while_loop(lambda state: state[-1], step, first)
-    return Level(top, threshold, (excess >= 0) | (threshold > floor - top))
+    first: tuple[jax.Array, ...] = (jnp.maximum(-total, floor), 0 * top, total, jnp.bool(True))
+    threshold, _, mass, _ = while_loop(lambda state: state[-1], step, first)
+    return threshold, (mass >= total) | (threshold > floor)
 
 
 def lowered(x: jax.Array, total: jax.Array, level: Level) -> jax.Array:

@@ -10,6 +10,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse.csgraph
 from jax import lax
 
 from convexa.core.operators.base import STATIC, pytree
@@ -24,6 +25,9 @@ _UNROLLED_WIDTH = 32
 _PADDING_SHARE = 0.03
 _FREE_PADDING = 2000
 """One group of rows may waste that share of the entries, or this many, to save a kernel."""
+
+_CACHED_ENTRIES = 2**15
+"""About how many entries of a vector stay in a core's own cache."""
 
 
 def _gather(vector: jax.Array, index: jax.Array) -> jax.Array:
@@ -58,12 +62,13 @@ class PaddedRows:
     """Rows in groups of about equal length, so that a few long ones do not pad the rest.
 
     Each group's `entries` and `columns` have one row per matrix row. `place` says where each row of
-    the matrix is among the groups, unless that is where it was.
+    the matrix is among the groups, unless that is where it was. `columns` index `x[numbering]`.
     """
 
     entries: tuple[jax.Array, ...]
     columns: tuple[jax.Array, ...]
     place: jax.Array | None
+    numbering: jax.Array | None
     widths: tuple[int, ...] = dataclasses.field(metadata=STATIC)
 
     def filled(self, values: jax.Array) -> Self:
@@ -71,6 +76,9 @@ class PaddedRows:
         return dataclasses.replace(self, entries=entries)
 
     def times(self, x: jax.Array) -> jax.Array:
+        if self.numbering is not None:
+            x = lax.optimization_barrier(_gather(x, self.numbering))
+
         def group(entries: jax.Array, columns: jax.Array, width: int) -> jax.Array:
             if width > _UNROLLED_WIDTH:
                 return jnp.sum(entries * _gather(x, columns), axis=1)
@@ -87,9 +95,9 @@ class PaddedRows:
 Layout = Diagonals | PaddedRows
 
 
-def plan(rows: np.ndarray, columns: np.ndarray, height: int) -> Layout:
+def plan(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Layout:
     """The fastest layout for entries at these places. A slot past the last entry is padding."""
-    layout = _plan_diagonals(rows, columns, height) or _plan_rows(rows, columns, height)
+    layout = _plan_diagonals(rows, columns, shape[0]) or _plan_rows(rows, columns, shape)
     with jax.ensure_compile_time_eval():
         return jax.device_put(layout)
 
@@ -107,8 +115,11 @@ def _plan_diagonals(rows: np.ndarray, columns: np.ndarray, height: int) -> Diago
     return None if repeats else Diagonals(slots, tuple(offsets.tolist()))  # type: ignore[arg-type]
 
 
-def _plan_rows(rows: np.ndarray, columns: np.ndarray, height: int) -> PaddedRows:
-    count = len(rows)
+def _plan_rows(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> PaddedRows:
+    count, height = len(rows), shape[0]
+    numbering = _local_numbering(rows, columns, height) if shape[1] == height else None
+    in_turn = np.arange(height) if numbering is None else numbering
+    columns = columns if numbering is None else _inverse(numbering)[columns]
     lengths = np.bincount(rows, minlength=height)
     starts = np.cumsum(lengths) - lengths
     by_row = np.pad(
@@ -117,7 +128,7 @@ def _plan_rows(rows: np.ndarray, columns: np.ndarray, height: int) -> PaddedRows
     columns = np.pad(columns.astype(np.uint32), (0, 1))
     widths = _group_widths(lengths)
     group_of = np.searchsorted(widths, lengths)
-    groups = [np.flatnonzero(group_of == group) for group in range(len(widths))]
+    groups = [in_turn[group_of[in_turn] == group] for group in range(len(widths))]
 
     def slots_of(members: np.ndarray, width: int) -> np.ndarray:
         along = np.arange(width)[:, None]
@@ -125,10 +136,28 @@ def _plan_rows(rows: np.ndarray, columns: np.ndarray, height: int) -> PaddedRows
         return slots if width <= _UNROLLED_WIDTH else slots.T
 
     slots = tuple(map(slots_of, groups, widths))
-    place = np.empty(height, np.uint32)
-    place[np.concatenate(groups)] = np.arange(height)
-    moved = place if len(groups) > 1 else None
-    return PaddedRows(slots, tuple(columns[part] for part in slots), moved, widths)  # type: ignore[arg-type]
+    place = None if len(groups) == 1 and numbering is None else _inverse(np.concatenate(groups))
+    return PaddedRows(slots, tuple(columns[part] for part in slots), place, numbering, widths)  # type: ignore[arg-type]
+
+
+def _inverse(order: np.ndarray) -> np.ndarray:
+    inverse = np.empty(len(order), np.uint32)
+    inverse[order] = np.arange(len(order))
+    return inverse
+
+
+def _local_numbering(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray | None:
+    """An order of the unknowns that keeps each row's entries in cache, if theirs does not."""
+    if n < _CACHED_ENTRIES * 8 or np.mean(np.abs(rows - columns)) < _CACHED_ENTRIES:
+        return None
+    graph = scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), (n, n))
+    order = scipy.sparse.csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True)
+    new = _inverse(order).astype(np.int32)
+    return (
+        order.astype(np.uint32)
+        if np.mean(np.abs(new[rows] - new[columns])) < _CACHED_ENTRIES
+        else None
+    )
 
 
 def _group_widths(lengths: np.ndarray) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ class Pattern:
 
     @functools.cached_property
     def layout(self) -> layouts.Layout:
-        return layouts.plan(self.rows, self.columns, self.shape[0])
+        return layouts.plan(self.rows, self.columns, self.shape)
 
     @functools.cached_property
     def transpose(self) -> "Pattern":
