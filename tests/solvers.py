@@ -117,11 +117,12 @@ def _projector(subspace):
 
 
 def _of_set(case):
-    x = np.array([1.3, -0.7, 2.1, 0.4, 1.7, -1.6, 0.9, 0.3, -0.5])[: np.prod(case.shape)]
+    x = np.array([1.3, -0.9, 2.1, 0.4, 1.7, -1.6, 0.9, 0.3, -0.5])[: np.prod(case.shape)]
     finite = {name: np.minimum(value, 9) for name, value in case.parameters.items()}
 
     def apply(data):
-        return case.function(data["x"], **{name: data[name] for name in finite})
+        tight = {"tol": 1e-14} if case.name == "intersection" else {}
+        return case.function(data["x"], **tight, **{name: data[name] for name in finite})
 
     solver = _of_arrays(f"set-{case.name}", apply, {"x": x.reshape(case.shape)} | finite)
     return solver._replace(

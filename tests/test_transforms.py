@@ -203,7 +203,7 @@ def test_accelerators_get_full_precision_and_no_callback(name):
         POINTS.astype(np.float32)
     ).mlir_module()
     products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert products or name == "set-simplex"
+    assert products or name.startswith("set-")  # Small projections multiply entry by entry.
     assert [line for line in products if "HIGHEST" not in line] == []
     assert "callback" not in re.sub(r"#loc.*", "", text)
 

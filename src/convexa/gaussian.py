@@ -1,7 +1,7 @@
 """The Kullback–Leibler divergence between two Gaussians."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,8 @@ def gaussian_kl(
 
     Returns:
         A number that is never negative. It is +∞ if the two have different supports, and NaN if a
-        covariance has a negative eigenvalue. Neither has a derivative.
+        covariance has a negative eigenvalue, or if two Cholesky factors are both singular. Neither
+        has a derivative.
 
     Example:
         >>> print(cx.gaussian_kl([1, 0], [[1, 0], [0, 1]], 0, 1))
@@ -77,10 +78,18 @@ def _above_log(excess: jax.Array, log: jax.Array) -> jax.Array:
     return jnp.where(small, z * (u - 2 * tail), excess - log)
 
 
+def _log_ratio(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The difference of the logarithms cannot overflow; the ratio's logarithm is more exact."""
+    difference = jnp.log(first) - jnp.log(second)
+    return with_slope(
+        jnp.where(jnp.abs(difference) < 50, jnp.log(first / second), difference), difference
+    )
+
+
 def _of_scales(first: jax.Array, second: jax.Array) -> jax.Array:
     """Twice the divergence of centred normals with these positive standard deviations."""
     excess = (first - second) / second
-    return 2 * _above_log(excess, jnp.log(first) - jnp.log(second)) + excess**2
+    return 2 * _above_log(excess, _log_ratio(first, second)) + excess**2
 
 
 def _of_diagonals(shift: jax.Array, first: jax.Array, second: jax.Array, roots: bool) -> jax.Array:
@@ -93,7 +102,7 @@ def _of_diagonals(shift: jax.Array, first: jax.Array, second: jax.Array, roots: 
     if roots:
         terms = _of_scales(first, second) + (shift / second) ** 2
     else:
-        terms = _above_log((first - second) / second, jnp.log(first / second)) + shift**2 / second
+        terms = _above_log((first - second) / second, _log_ratio(first, second)) + shift**2 / second
     return jnp.where(finite, jnp.sum(terms) / 2, jnp.where(sound, jnp.inf, jnp.nan))
 
 
@@ -102,12 +111,7 @@ def _of_factors(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.Ar
     singular = [jnp.any(diagonal(part) == 0) for part in (first, second)]
     sound, placed = jnp.isfinite(largest(first) + largest(second)), jnp.all(jnp.isfinite(shift))
     regular = sound & ~singular[0] & ~singular[1]
-    otherwise = where_needed(
-        singular[0] & singular[1],
-        lambda it: _degenerate(it[0], dot(it[1], it[1].T), dot(it[2], it[2].T)),
-        lax.stop_gradient((shift, first, second)),
-        jnp.where(sound & placed, jnp.inf, jnp.nan).astype(shift.dtype),
-    )
+    otherwise = jnp.where(sound & placed & (singular[0] != singular[1]), jnp.inf, jnp.nan)
     first, second = (
         jnp.where(
             regular, part * jnp.sign(diagonal(part))[None, :], jnp.eye(len(part), dtype=part.dtype)
@@ -122,10 +126,28 @@ def _of_factors(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.Ar
     return jnp.where(regular & placed, value, otherwise)
 
 
+class _Pair(NamedTuple):
+    """What two covariances give. `spread` is twice the divergence at equal means."""
+
+    spread: jax.Array
+    regular: jax.Array
+    close: jax.Array
+    roots: tuple[jax.Array, jax.Array]  # Their inverse Cholesky factors.
+
+
 def _of_matrices(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-    fixed, placed = lax.stop_gradient((shift, first, second)), jnp.all(jnp.isfinite(shift))
-    value, regular, (T1, T2, close) = _measure(*fixed)
-    value = where_needed(~regular, lambda it: _degenerate(*it), fixed, value)
+    fixed_shift, *fixed = lax.stop_gradient((shift, first, second))
+    pair = _measure(*fixed)
+    singular = ~pair.regular
+    spread, regular, close, (T1, T2) = where_needed(
+        singular, lambda it: _degenerate(*it), fixed, pair
+    )
+    whitened = dot(fixed_shift, T2)
+    value = jnp.where(regular, spread + jnp.sum(whitened**2), spread) / 2
+    outside = where_needed(
+        singular, _leaves_support, (fixed[1], T2, whitened), jnp.zeros_like(value, bool)
+    )
+    value = jnp.where(regular & outside, jnp.inf, value)
 
     data = shift, first, second = (finite_part(shift), *derivative_where(regular, (first, second)))
     inverse1, inverse2 = invert_definite(first, T1, regular), invert_definite(second, T2, regular)
@@ -137,7 +159,8 @@ def _of_matrices(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.A
     )
     slopes = (dot(inverse2, shift), with_slope(exact, gap), dot(change, inverse2))
     moved = optimal_value(_linearised, value, slopes, data, None)
-    return jnp.where(placed, jnp.where(regular, moved, value), jnp.nan)
+    placed = jnp.all(jnp.isfinite(fixed_shift))
+    return jnp.where(placed, jnp.where(jnp.isfinite(value), moved, value), jnp.nan)
 
 
 def _linearised(slopes: Any, data: Any, _: None) -> jax.Array:
@@ -149,17 +172,14 @@ def _linearised(slopes: Any, data: Any, _: None) -> jax.Array:
     )
 
 
-def _measure(
-    shift: jax.Array, first: jax.Array, second: jax.Array
-) -> tuple[jax.Array, jax.Array, Any]:
-    """The divergence, whether both are definite, their inverse factors, and if they are close."""
+def _measure(first: jax.Array, second: jax.Array) -> _Pair:
     T1, T2 = inverse_cholesky(first), inverse_cholesky(second)
     logs = jnp.log(diagonal(T1) / diagonal(T2))
     spread = jnp.sum(dot(T2, T2.T) * (first - second)) + 2 * jnp.sum(logs)
     regular = is_invertible(first, T1) & is_invertible(second, T2)
-    cancels = regular & (spread < len(shift) * epsilon(shift) ** (1 / 3))
+    cancels = regular & (spread < len(first) * epsilon(first) ** (1 / 3))
     spread = where_needed(cancels, _close_spread, (first - second, T2), spread, together=True)
-    return (spread + jnp.sum(dot(shift, T2) ** 2)) / 2, regular, (T1, T2, cancels)
+    return _Pair(spread, regular, cancels, (T1, T2))
 
 
 def _close_spread(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -172,18 +192,23 @@ def _close_spread(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
     return jnp.sum(squares + _above_log(excess, jnp.log1p(excess)))
 
 
-def _degenerate(shift: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
+def _degenerate(first: jax.Array, second: jax.Array) -> _Pair:
     """Where both covariances vanish, give both unit variance. If one is still singular, +∞."""
     units = jnp.sqrt(reciprocal(jnp.abs(diagonal(first)) + jnp.abs(diagonal(second))))
-    shift, first, second = (
-        units * shift,
-        rescale(units, first, units),
-        rescale(units, second, units),
-    )
+    first, second = rescale(units, first, units), rescale(units, second, units)
     eigenvalues, vectors = jax.vmap(eigh)(jnp.stack([first, second, first + second]))
-    noise = 8 * epsilon(shift) * len(shift) ** 0.5 * largest(eigenvalues, axis=1)[:, None]
-    sound = jnp.all(eigenvalues >= -noise) & jnp.isfinite(largest(shift) + largest(first + second))
-    null = vectors[2] * (eigenvalues <= noise)[2].astype(shift.dtype)[None, :]
-    value, regular, _ = _measure(shift, *(part + dot(null, null.T) for part in (first, second)))
-    within = largest(dot(shift, null)) <= epsilon(shift) ** 0.5 * largest(shift)
-    return jnp.where(sound, jnp.where(regular & within, value, jnp.inf), jnp.nan)
+    noise = 8 * epsilon(first) * len(first) ** 0.5 * largest(eigenvalues, axis=1)[:, None]
+    sound = jnp.all(eigenvalues >= -noise) & jnp.isfinite(largest(first + second))
+    null = vectors[2] * (eigenvalues <= noise)[2].astype(first.dtype)[None, :]
+    spread, regular, close, (T1, T2) = _measure(
+        *(part + dot(null, null.T) for part in (first, second))
+    )
+    spread = jnp.where(sound, jnp.where(regular, spread, jnp.inf), jnp.nan)
+    return _Pair(spread, regular & sound, close, (units[:, None] * T1, units[:, None] * T2))
+
+
+def _leaves_support(operands: tuple[jax.Array, ...]) -> jax.Array:
+    """Whitened, the covariance is a projector on its support."""
+    covariance, T, whitened = operands
+    kept = dot(dot(covariance, dot(T, whitened)), T)
+    return largest(kept - whitened) > 4 * epsilon(T) ** 0.5 * largest(whitened)

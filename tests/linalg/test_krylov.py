@@ -148,6 +148,7 @@ def test_singular_float32_systems_are_solved_only_if_they_have_a_solution():
     root, b = rng.normal(size=(300, 10, 9)), rng.normal(size=(300, 10))
     A, solve = np.float32(root @ root.mT), jax.vmap(cx.cg)
     assert not solve(A, np.float32(b)).ok.any()
+    assert not jax.vmap(cx.minres)(A, np.float32(b)).ok.any()
     assert solve(A, np.float32(np.einsum("kij,kj->ki", A, b))).ok.all()
 
 
@@ -285,3 +286,9 @@ def test_a_failed_parameter_does_not_spoil_a_shared_matrix():
     by_matrix, by_gain = jax.jit(jax.grad(total, (0, 1)))(S, np.array([1.0, -1]))
     assert_allclose(by_matrix, -np.outer([2, 3], [1, 7]) / 121)
     assert_allclose(by_gain, [-4 / 11, 0])
+
+
+def test_minres_recovers_from_its_drift_in_float32():
+    A = scipy.sparse.diags_array([-1, 2, -1], offsets=[-1, 0, 1], shape=(1000, 1000), dtype="f")
+    i = np.arange(1, 1001)
+    assert_allclose(cx.minres(A, np.ones(1000, "f")).x, i * (1001 - i) / 2, rtol=1e-2)

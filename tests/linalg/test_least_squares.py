@@ -181,3 +181,20 @@ def test_a_very_wide_ridge_problem_needs_no_square_matrix():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(12, 60), (60, 12)], ids=str)
+def test_ill_conditioned_float32_operators_and_their_gradients(shape):
+    rng = np.random.default_rng(9)
+    U, V = (np.linalg.qr(rng.normal(size=(10, k, 12)))[0] for k in shape)
+    A, b = np.float32(U * np.geomspace(1, 1 / 3000, 12) @ V.mT), np.ones(shape[0], "f")
+
+    def solve(A):
+        x, pull = jax.vjp(lambda b: cx.lstsq(cx.operator(A), b).x, b)
+        return x, pull(jnp.ones_like(x))[0]
+
+    inverse = np.linalg.pinv(np.float64(A))
+    for found, wanted in zip(
+        jax.jit(jax.vmap(solve))(A), (inverse.sum(2), inverse.sum(1)), strict=True
+    ):
+        assert np.all(np.abs(found - wanted).max(1) < 0.02 * np.abs(wanted).max(1))

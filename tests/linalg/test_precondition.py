@@ -74,3 +74,5 @@ def test_an_array_is_exact_and_must_be_definite():
     assert_allclose(cx.logdet(K).value, np.linalg.slogdet(K)[1])
     assert cx.logdet(-K).status == cx.Status.NOT_CONVEX
     assert cx.logdet(cx.operator(K - np.eye(len(K))), key=KEY).status == cx.Status.NOT_CONVEX
+    assert cx.logdet(np.float32([[2, 2], [2, 2]])).status == cx.Status.NOT_CONVEX
+    assert cx.logdet(cx.operator(np.diag([1, 2, 3, 0])), key=KEY).status == cx.Status.NOT_CONVEX

@@ -56,9 +56,9 @@ def within(p, lb, ub):
     return [(Positive, p - lb), (Positive, (ub - p)[np.isfinite(ub + 0 * p)])]
 
 
-def ball_and_plane(x, radius, a):
+def ball_and_plane(x, radius, a, tol=None):
     sets = [lambda p: project.ball(p, radius), lambda p: project.halfspace(p, a, 0.3)]
-    return project.intersection(x, [*sets, project.nonnegative])
+    return project.intersection(x, [*sets, project.nonnegative], tol=tol)
 
 
 def dependent(rows):

@@ -159,3 +159,43 @@ def test_kl_of_singular_gaussians(shift, first, second, wanted):
     assert all(
         np.isfinite(slope).all() and (np.isfinite(wanted) or not slope.any()) for slope in slopes
     )
+
+
+def test_variables_in_very_different_units():
+    i = np.arange(10)
+    units = np.logspace(-2, 2, 10)[np.r_[i[::2], i[1::2]]]
+    M, q = np.float32(0.5 ** abs(i[:, None] - i) * np.outer(units, units)), np.ones(10, "f")
+
+    def with_gradient(solve, dtype):
+        x, pull = jax.vjp(lambda q: solve(dtype(M), q), dtype(q))
+        return x, pull(dtype(q))[0]
+
+    def free(M, q):
+        return -jnp.linalg.solve(M, q)
+
+    def nearest(M, q):
+        return cx.project.ellipsoid(1000 * q, M)
+
+    def step(radius):
+        return lambda M, q: cx.trust_region(M, q, radius).x
+
+    for solve, exact in [
+        (step(1e6), free),
+        (step(np.inf), free),
+        (step(100.0),) * 2,
+        (nearest,) * 2,
+    ]:
+        for found, wanted in zip(
+            with_gradient(solve, np.float32), with_gradient(exact, np.float64), strict=True
+        ):
+            assert_allclose(found, wanted, atol=1e-4 * np.abs(wanted).max())
+    p = np.float64(nearest(M, q))
+    assert_allclose(p @ M @ p, 1, rtol=1e-4)
+
+
+def test_kl_on_a_shared_support_has_its_gradient():
+    slopes = jax.grad(lambda t, s: cx.gaussian_kl(t * np.ones(2), s * ONES, 0, ONES), (0, 1))(
+        3.0, 2.0
+    )
+    assert_allclose(slopes, [3, 0.25])
+    assert_allclose(cx.gaussian_kl(0, np.float32(1e-30), 0, 1e10), 20 * np.log(10) - 0.5, rtol=1e-6)

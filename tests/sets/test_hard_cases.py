@@ -239,3 +239,55 @@ def test_result_types():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_distant_point_excuses_no_disagreement():
+    def lens(x, center):
+        return project.intersection(
+            x, [project.ball, lambda p: project.ball(p, 1, center)], max_iter=3000
+        )
+
+    assert np.isnan(lens(np.float32([1e5, 0]), np.float32([2.1, 0]))).all()
+    assert (
+        not np.abs(lens(np.float32([0, 1e6]), np.float32([1, 0])) - np.array([0.5, 0.866])).max()
+        > 0.01
+    )
+
+
+def test_top_k_keeps_its_total_in_the_derivative():
+    by_total, by_cap = jax.jacfwd(project.capped_simplex, (1, 2))(
+        np.array([3.0, 2, 0, -1]), 2.0, 1.0
+    )
+    assert (by_total.tolist(), by_cap.tolist()) in [
+        ([0, 1, 0, 0], [1, -1, 0, 0]),
+        ([0, 0, 1, 0], [1, 1, -2, 0]),
+    ]
+
+
+def test_every_feasible_plane_is_met():
+    rng, shape = np.random.default_rng(0), (20_000, 3)
+    a = rng.normal(size=shape) * 10 ** rng.uniform(-3, 3, shape)
+    x, lb = rng.normal(size=shape) * rng.choice([1, 1e4], shape), rng.normal(size=shape)
+    b = np.sum(a * (lb + rng.uniform(0.1, 0.9, shape)), axis=1)
+    data = (x, a, b, lb, lb + rng.choice([1, np.inf], shape))
+    assert np.isfinite(jax.vmap(project.box_hyperplane)(*map(np.float32, data))).all()
+
+
+def test_projections_of_projections_inside_shard_map():
+    mesh = jax.make_mesh(
+        (2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+    )
+
+    def total(X):
+        return (
+            project.correlation(X)[0, 1]
+            + project.intersection(X[0], [project.ball, project.nonnegative])[0]
+        )
+
+    X = np.array([[[3.0, 4], [4, 1]], [[-1, 0.5], [0.5, 1]]])
+    slopes = jax.shard_map(
+        jax.vmap(jax.grad(total)), mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")
+    )
+    assert_allclose(
+        jax.jit(slopes)(X), [[[0.128, -0.096], [0, 0]], [[0, 0.5], [0.5, 0]]], atol=1e-7
+    )

@@ -8,13 +8,14 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.tree_util import Partial
 
-from convexa.core.control import mesh_axes
+from convexa.core.control import mesh_axes, vary_over
 from convexa.core.replay import assemble, replay
 
 _FEW_ENTRIES = 16
@@ -35,6 +36,13 @@ def hoist(function: Callable[..., Any], *examples: Any) -> Partial:
 
     closed, result = jax.make_jaxpr(anywhere, return_shape=True)(*examples)
     return Partial(_Program(closed, jax.tree.structure(result)), tuple(closed.consts))
+
+
+def vector_like(array: Any) -> Any:
+    """An example of one column of this array. Inside `shard_map` it must vary as the array does."""
+    if axes := mesh_axes(array):
+        return vary_over(axes, jnp.zeros(len(array), array.dtype))
+    return jax.ShapeDtypeStruct(array.shape[:1], array.dtype)
 
 
 def is_hoisted(function: Partial) -> bool:

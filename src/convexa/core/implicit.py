@@ -117,7 +117,7 @@ def shield(rule: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(value: Any, *rest: Any) -> Any:
         # XLA drops a choice between equals, and with it the test.
-        tests = [leaf.ravel()[:1] == 0 for leaf in map(jnp.asarray, jax.tree.leaves(rest))]
+        tests = [jnp.ravel(leaf)[:1].astype(bool) for leaf in jax.tree.leaves(rest)]
         test = jnp.any(jnp.concatenate(tests))
         return rule(jax.tree.map(lambda leaf: jnp.where(test, leaf, leaf), value), *rest)
 

@@ -36,8 +36,8 @@ def is_sparse(value: Any) -> bool:
 
 def as_array(name: str, value: Any, *, real: bool = True) -> Any:
     """An array or a Python number, from those, nested lists or a sparse matrix."""
-    if is_sparse(value):
-        refuse_past_dense_limit(name, value.shape)
+    if hasattr(value, "todense"):  # A sparse matrix or an operator.
+        refuse_past_dense_limit(name, value.shape or ())
         value = value.todense()
     if type(value) in (bool, int, float):
         return float(value)
@@ -170,3 +170,10 @@ def static_count(name: str, value: Any, least: int = 0) -> int:
     if int(value) < least:
         raise ValueError(f"{name} must be {least or 'zero'} or more, but is {value}")
     return int(value)
+
+
+def random_key(key: Any) -> Any:
+    """The `key` option."""
+    if isinstance(key, numbers.Number):
+        raise TypeError(f"key must be a JAX random key: pass jax.random.key({key})")
+    return key

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
-from convexa.core.control import vary_over
+from convexa.core.control import mesh_axes, vary_over
 
 _BODIES = ("jaxpr", "call_jaxpr", "cond_jaxpr", "body_jaxpr", "branches")
 
@@ -22,24 +22,29 @@ def assemble(source: Jaxpr, inputs: Any, steps: Any, outputs: Any) -> Jaxpr:
 
 
 def replay(jaxpr: Jaxpr, axes: frozenset[str], *args: Any) -> list[Any]:
-    """Evaluate with every array varying over `axes`."""
+    """Evaluate, with results that vary over `axes`. Steps whose types are unchanged stay so."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
 
     def read(atoms: Any) -> list[Any]:
-        found = [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
-        return vary_over(axes, found)
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for step in jaxpr.eqns:
-        results = operands = read(step.invars)
-        if step.primitive.name != "pvary":
-            bodies = {
-                name: _widened(step.params[name], axes) for name in _BODIES if name in step.params
+        operands, params = read(step.invars), step.params
+        if step.primitive.name == "pvary":
+            values.update(
+                zip(step.outvars, vary_over(frozenset(params["axes"]), operands), strict=True)
+            )
+            continue
+        traced_with = [atom.aval.manual_axis_type.varying for atom in step.invars]  # type: ignore[attr-defined]
+        if list(map(mesh_axes, operands)) != traced_with:
+            operands = vary_over(axes, operands)
+            params = params | {
+                name: _widened(params[name], axes) for name in _BODIES if name in params
             }
-            inputs: list[Any] = [Var(atom.aval) for atom in step.invars]
-            alone = step.replace(invars=inputs, params=step.params | bodies)
-            results = eval_jaxpr(assemble(jaxpr, inputs, [alone], step.outvars), [], *operands)
-        values.update(zip(step.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+        inputs: list[Any] = [Var(atom.aval) for atom in step.invars]
+        alone = assemble(jaxpr, inputs, [step.replace(invars=inputs, params=params)], step.outvars)
+        values.update(zip(step.outvars, eval_jaxpr(alone, [], *operands), strict=True))
+    return vary_over(axes, read(jaxpr.outvars))
 
 
 def _widened(body: Any, axes: frozenset[str]) -> Any:

@@ -53,8 +53,13 @@ class _Products(NamedTuple):
             return jnp.where(outcome.status == Status.SOLVED.value, outcome.x, jnp.nan)
 
         A, At = self.both()
-        x = fitted(Lsmr(A, At), self.padded(b, len(c)) + fitted(Lsmr(At, A), c))
-        return b - self.scales * self.A(x), x
+        # c's part of r is known before its part of x, which is κ times larger and would blur it.
+        lifted = fitted(Lsmr(At, A), c)
+        of_b, of_c = lax.map(
+            functools.partial(fitted, Lsmr(A, At)),
+            jnp.stack(vary_alike([self.padded(b, len(c)), lifted])),
+        )
+        return b - self.scales * self.A(of_b) - lifted[: len(b)], of_b + of_c
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -65,7 +70,8 @@ def solve_by_products(
     fixed, init, limits = lax.stop_gradient((data, init, limits))
     scales = row_scales(fixed.b, fixed.weights)
     damping = None if fixed.ridge is None else jnp.sqrt(fixed.ridge)
-    products = _Products(fixed.A, fixed.At, scales, damping, limits.for_derivative())
+    exact = limits._replace(tol=jnp.minimum(limits.tol, lsmr.default_tol(scales.dtype)))
+    products = _Products(fixed.A, fixed.At, scales, damping, exact.for_derivative())
     like = jax.eval_shape(fixed.At, scales)
     unique = jnp.bool(False) if fixed.ridge is None else fixed.ridge > 0
     context = Context(products, jnp.ones_like(scales), scales, ~unique)

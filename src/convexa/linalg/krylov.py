@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from convexa.core import inputs
+from convexa.core.closure import vector_like
 from convexa.core.inputs import Array
 from convexa.core.operators import Function, Operator, as_operator
 from convexa.core.solution import Solution, with_dtype
@@ -198,7 +199,7 @@ def _solve(
     limits = Limits.given(tol, max_iter, real)
     length = inputs.static_count("history", history)
     settings = Settings(name, length, bool(iterates), bool(progress), result_dtype)
-    like = jax.ShapeDtypeStruct((n,), b.dtype)
+    like = vector_like(b)
     products = (A.bind(like), Partial(identity) if M is None else M.bind(like))
     solution = _solve_columns(parameters, *products, A.diagonal(), b, init, limits, settings)
     return solution if layout is None else layout.restore_solution(solution)

@@ -8,6 +8,7 @@ from convexa.core import inputs
 from convexa.core.inputs import Array
 from convexa.core.operators import as_operator, is_operator
 from convexa.core.solution import Solution
+from convexa.linalg import lsmr
 from convexa.linalg.fit import Data, LeastSquares
 from convexa.linalg.fit_dense import solve_by_factoring
 from convexa.linalg.fit_operator import solve_by_products
@@ -44,7 +45,8 @@ def lstsq(
         weights: One per row, zero or more.
         rcond: Treat singular values of an array below `rcond` times the largest as zero. By default
             only rounding error is, after scaling the columns: a small column is not a missing one.
-        tol: How near to orthogonal the residual must be to each column.
+        tol: How near to orthogonal the residual must be to each column. For LSMR the default is
+            1e-12, or 1e-6 in float32, and x is then within about κ²·tol.
         max_iter: A budget. If it runs out, the iterate reached is returned as `MAX_ITER`.
         init: An earlier `Solution`, or an x, to start from. It is used only with a ridge: without
             one, a start could add a null vector to the answer.
@@ -83,6 +85,8 @@ def lstsq(
     if iterative:
         if rcond is not None:
             raise ValueError("rcond needs A as a dense array; for an operator, use ridge")
+        if tol is None:
+            limits = limits._replace(tol=inputs.cast(lsmr.default_tol(b.dtype), b.dtype))
         times, flipped = (
             each.bind(jax.ShapeDtypeStruct((k,), b.dtype)) for each, k in ((A, n), (A.T, m))
         )

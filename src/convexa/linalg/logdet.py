@@ -11,14 +11,14 @@ from jax.tree_util import Partial
 
 from convexa.core import inputs
 from convexa.core.control import vary_alike
-from convexa.core.dense import diagonal, inverse_cholesky
+from convexa.core.dense import diagonal, epsilon, inverse_cholesky
 from convexa.core.implicit import finite_part, optimal_value
 from convexa.core.inputs import Array
 from convexa.core.loop import Log, Snapshot, final_status, iterate
 from convexa.core.operators import as_operator, is_operator, transposed
 from convexa.core.solution import Solution, extends_solution, with_dtype
 from convexa.core.status import Status, first_status, has_answer
-from convexa.linalg.definite import invert_definite
+from convexa.linalg.definite import invert_definite, is_invertible
 from convexa.linalg.methods import ConjugateGradient, Descent
 from convexa.linalg.precondition import Preconditioner
 from convexa.linalg.rounds import Limits, patience
@@ -84,7 +84,9 @@ def logdet(
         M = M.astype(like.dtype)
     count = inputs.static_count("probes", probes, least=2)
     limits = Limits.given(tol, max_iter, like.dtype)
-    return with_dtype(_estimated(A.bind(like), M, key, limits, (count, n)), result_dtype)
+    return with_dtype(
+        _estimated(A.bind(like), M, inputs.random_key(key), limits, (count, n)), result_dtype
+    )
 
 
 def _report(value: jax.Array, status: jax.Array, *figures: jax.Array) -> Estimate:
@@ -101,7 +103,7 @@ def _factored(A: jax.Array) -> Estimate:
     value = -2 * jnp.sum(jnp.log(diagonal(T)))
     status = first_status(
         (~jnp.all(jnp.isfinite(A)), Status.INVALID_INPUT),
-        (~jnp.isfinite(value), Status.NOT_CONVEX),
+        (~is_invertible(lax.stop_gradient(A), T), Status.NOT_CONVEX),
         otherwise=Status.SOLVED,
     )
     inverse = invert_definite(A, T, has_answer(status))
@@ -176,7 +178,8 @@ def _quadrature(B: Partial, z: jax.Array, limits: Limits) -> tuple[jax.Array, ..
         pivot, ratio = 1 / (new.memory * mean), new.rMr / old.descent.rMr
         shifted = pivot + old.excess
         status = first_status(
-            (~jnp.isfinite(new.size), Status.INVALID_INPUT),
+            (~jnp.isfinite(new.size) & (old.mean == 0), Status.INVALID_INPUT),
+            (~(new.size < first.size / epsilon(z)), Status.NOT_CONVEX),
             (new.size <= limits.tol * first.size, Status.SOLVED),
             otherwise=new.status,
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from convexa.core.batching import by_operator
 from convexa.core.control import vary_alike
@@ -17,6 +18,11 @@ from convexa.linalg.methods import Rotation
 from convexa.linalg.rounds import Check, Limits, Outcome
 
 _PROBES = 4
+
+
+def default_tol(dtype: DTypeLike) -> float:
+    """Near the rounding error: the test squares κ, so `cg`'s default would hide much of x."""
+    return 1e-12 if jnp.finfo(dtype).bits == 64 else 1e-6
 
 
 class Bidiagonal(NamedTuple):
@@ -88,16 +94,18 @@ class _Fit(NamedTuple):
     products: Lsmr
     b: jax.Array
     column_norms: jax.Array
-    tol: jax.Array
 
     def check(self, x: jax.Array | None) -> Check:
         r = self.b if x is None else self.b - self.products.A(x)
         slopes = self.products.At(r) * reciprocal(self.column_norms)
         size, whole = length(r), length(self.b)
-        rounding = jnp.minimum(epsilon(r) / self.tol, 1) * whole
-        cosine = length(slopes) / len(slopes) ** 0.5 * reciprocal(size + rounding)
+        cosine = length(slopes) / len(slopes) ** 0.5 * reciprocal(size)
         error = jnp.minimum(cosine, size * reciprocal(whole))
-        return Check(r, error, error, inner(r, r))
+        return Check(r, error, error, inner(r, r), cosine)
+
+    def least_aim(self) -> float:
+        """What a small singular value leaves in r shows in Aᵀr only far below the rest."""
+        return epsilon(self.b)
 
     def rounding_error(self, x: jax.Array, check: Check) -> jax.Array:
         return check.error
@@ -114,6 +122,4 @@ def solve(
     probes = vary_alike(noise(_PROBES, jnp.zeros(b.shape, b.dtype)), products)
     column_norms = norm(jax.vmap(products.At)(probes), axis=0) * (3 / _PROBES) ** 0.5
     unit = unit_of(b)
-    return rounds.solve(
-        products, _Fit(products, b / unit, column_norms, limits.tol), init, limits, log, unit
-    )
+    return rounds.solve(products, _Fit(products, b / unit, column_norms), init, limits, log, unit)

@@ -214,7 +214,13 @@ def nystrom(A: Any, rank: int, *, key: jax.Array, shift: Array = 0.0) -> Precond
     inputs.refuse_past_dense_limit("this preconditioner", (n, rank))
     like = jax.ShapeDtypeStruct((n,), _floating(A.sample()).dtype)
     shift = inputs.scalar_option("shift", shift, may_be_zero=True)
-    return _nystrom(A.bind(like), key, inputs.cast(shift, jnp.finfo(like.dtype).dtype), like, rank)
+    return _nystrom(
+        A.bind(like),
+        inputs.random_key(key),
+        inputs.cast(shift, jnp.finfo(like.dtype).dtype),
+        like,
+        rank,
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("like", "rank"))

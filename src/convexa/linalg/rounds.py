@@ -27,9 +27,6 @@ _AIM = 0.8
 _DRIFT = 4
 """A true residual this many times the method's estimate is mostly rounding error."""
 
-_REFINEMENT = 1 / 16
-"""The least that a later round aims to leave of the residual, which may be all rounding error."""
-
 _DOUBT = 0.02
 """An x that rounding errors move by more than this share of itself is not determined."""
 
@@ -49,6 +46,7 @@ class Check(NamedTuple):
     error: jax.Array
     relative: jax.Array
     value: jax.Array
+    slope: jax.Array  # The error that the method's estimate tracks.
 
 
 class System(Protocol):
@@ -59,6 +57,9 @@ class System(Protocol):
 
     def rounding_error(self, x: jax.Array, check: Check) -> jax.Array:
         """The error that stands if the residual is all rounding; infinity if x means nothing."""
+
+    def least_aim(self) -> float:
+        """The least share of the estimate that a later round aims to leave."""
 
     def is_malformed(self) -> jax.Array:
         """Whether the matrix is not what the method needs. Asked only when progress is slow."""
@@ -162,7 +163,7 @@ def solve(
         anchor, anchor_error, state = choose(
             drifted, (x, check.error, fresh), (now.anchor, now.anchor_error, state)
         )
-        goal = state.size * clamp(_AIM**2 * tol / check.error, _REFINEMENT, 1.0)
+        goal = state.size * clamp(_AIM**2 * tol / check.slope, system.least_aim(), 1.0)
         goal = jnp.where(state.status == _PAUSED, goal, jnp.where(drifted, goal, now.goal))
         record = choose(improved, (check.error, log.iterations), (now.record, now.record_step))
         return _Round(anchor, anchor_error, state, goal, *record, outcome, log)
@@ -174,7 +175,8 @@ def solve(
 
     goal = state.size * clamp(_AIM * tol / first.error, eps, 1.0)
     unjudged = Outcome(anchor, first.value, first.relative, jnp.int32(_PAUSED))
-    start = _Round(anchor, first.error, state, goal, first.error, log.iterations, unjudged, log)
+    never = jnp.full_like(tol, jnp.inf)  # The first drift is no stall: one restart may mend it.
+    start = _Round(anchor, never, state, goal, first.error, log.iterations, unjudged, log)
     *_, (x, value, residual, status), log = while_loop(unfinished, next_round, start)
     status = final_status(status, log, max_iter)
     return Outcome(scaled(unit, x), value * unit * unit, residual, status), log

@@ -22,7 +22,7 @@ from convexa.core.solution import Solution
 from convexa.core.status import Status, has_answer
 from convexa.linalg import rounds
 from convexa.linalg.methods import ConjugateGradient, Minres
-from convexa.linalg.rounds import Check, Limits, Outcome
+from convexa.linalg.rounds import Check, Limits, Outcome, rounding_cap
 
 _ENERGY_MARGIN = 16
 
@@ -41,12 +41,17 @@ class Hermitian(NamedTuple):
     def check(self, x: jax.Array | None) -> Check:
         if x is None:
             size = length(self.b)
-            return Check(self.b, jnp.sign(size), jnp.sign(size), jnp.zeros_like(size))
+            return Check(
+                self.b, jnp.sign(size), jnp.sign(size), jnp.zeros_like(size), jnp.sign(size)
+            )
         r = self.b - self.A(x)
         relative = length(r) * reciprocal(length(self.b))
-        return Check(
-            r, jnp.maximum(relative, self._even_error(r)), relative, -inner(x, self.b + r) / 2
-        )
+        error = jnp.maximum(relative, self._even_error(r))
+        return Check(r, error, relative, -inner(x, self.b + r) / 2, error)
+
+    def least_aim(self) -> float:
+        """The residual may be all rounding error, which is not worth solving for."""
+        return 1 / 16
 
     def _even_error(self, r: jax.Array) -> jax.Array:
         """The relative residual that no scaling of the rows and columns changes."""
@@ -56,8 +61,12 @@ class Hermitian(NamedTuple):
         # Along a null vector, xᴴAx is itself rounding error.
         even_x = x if self.units is None else scaled(1 / self.units, x)
         doubt = length(even_x) * length(self._even(check.residual))
-        meaningful = ~self.definite | (-2 * check.value >= _ENERGY_MARGIN * doubt)
-        return jnp.where(meaningful, self._even_error(check.residual), jnp.inf)
+        error = self._even_error(check.residual)
+        # If A is indefinite, xᴴAx may be small by chance, so it counts only against a large error.
+        excused = ~self.definite & (error < rounding_cap(error.dtype) / 10)
+        return jnp.where(
+            excused | (2 * jnp.abs(check.value) >= _ENERGY_MARGIN * doubt), error, jnp.inf
+        )
 
     def is_malformed(self) -> jax.Array:
         probes = vary_alike(noise(2, self.b), self)

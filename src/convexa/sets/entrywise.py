@@ -55,7 +55,9 @@ def nonnegative(x: Any) -> Any:
 
 def _soften(x: jax.Array, weight: jax.Array) -> jax.Array:
     dropped = (jnp.abs(x) <= weight) & (weight > 0)
-    return jnp.where(weight >= 0, jnp.where(dropped, 0, x - jnp.sign(x) * weight), jnp.nan)
+    return jnp.where(
+        weight >= 0, jnp.where(dropped, 0, jnp.where(x < 0, x + weight, x - weight)), jnp.nan
+    )
 
 
 @formula(trees=True)

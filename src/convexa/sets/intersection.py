@@ -14,7 +14,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from convexa.core import inputs
-from convexa.core.closure import hoist
+from convexa.core.closure import hoist, vector_like
 from convexa.core.control import vary_alike, while_loop
 from convexa.core.dense import diagonal, epsilon, largest
 from convexa.core.formula import formula, square, where_valid
@@ -44,7 +44,8 @@ def intersection(
         max_iter: The most steps: 20,000 by default.
 
     Returns:
-        The point, or NaN if it was not certified, as when the sets do not meet.
+        The point, or NaN if it was not certified, as when the sets do not meet. Sets that meet at
+        a small angle θ pin it down only to tol/θ.
 
     Example:
         >>> print(cx.project.intersection([3, -4], [cx.project.ball, cx.project.nonnegative]))
@@ -61,7 +62,7 @@ def intersection(
             flat.dtype
         )
 
-    like = jax.ShapeDtypeStruct(flat.shape, flat.dtype)
+    like = vector_like(flat)
     sets = tuple(hoist(functools.partial(on_flat, project), like) for project in projections)
     limits = (
         inputs.tolerance(tol, flat.dtype),
@@ -103,9 +104,15 @@ def _intersect(
     x, sets, tol, max_iter = vary_alike((x, sets, tol, max_iter))
     fixed_x, (first, *rest), tol = lax.stop_gradient((x, sets, tol))
     rate = 1 / len(rest)
+    # The smallest set's size caps what rounding may excuse, however far away x is.
+    extents = jnp.stack([largest(project(fixed_x)) for project in (first, *rest)])
+    extent = jnp.min(jnp.where(extents > 0, extents, jnp.max(extents)))
 
     def relative(gaps: jax.Array, y: jax.Array) -> jax.Array:
-        allowed = tol * largest(y) + 16 * epsilon(x) * largest(fixed_x)
+        rounding = jnp.minimum(
+            16 * epsilon(x) * largest(fixed_x), 256 * tol * jnp.maximum(largest(y), extent)
+        )
+        allowed = tol * largest(y) + rounding
         return jnp.where(largest(gaps) == 0, 0, largest(gaps) / allowed)
 
     def step(now: _Dual) -> _Dual:
@@ -139,7 +146,7 @@ def _intersect(
 
 def _invert(points: jax.Array, data: Any, _: Any) -> Callable[[jax.Array], jax.Array]:
     _, jacobian = jax.linearize(lambda points: _disagreement(points, data, None), points)
-    return lambda rhs: minres(jacobian, rhs).x
+    return lambda rhs: minres(lambda v: jacobian(vary_alike(v, points)), rhs).x
 
 
 @formula()

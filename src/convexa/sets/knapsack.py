@@ -50,8 +50,8 @@ def box_hyperplane(x: Any, a: Any, b: Array, lb: Any = None, ub: Any = None) -> 
         step = _multiplier(state[0], a, b, lb, ub)
         return state[0] - step * a, state[1] + step
 
-    # The second pass regains the digits that a large τ has cost the first.
-    moved, tau = repeat(2, shift, (x, jnp.zeros_like(b)))
+    # Later passes regain the digits that a large τ has cost the first.
+    moved, tau = repeat(3, shift, (x, jnp.zeros_like(b)))
     nearest, free = clip(moved, lb, ub), (moved > lb) & (moved < ub)
     terms = jnp.sum(jnp.abs(a * nearest))
     rounding = (
@@ -59,6 +59,11 @@ def box_hyperplane(x: Any, a: Any, b: Array, lb: Any = None, ub: Any = None) -> 
     )
     rounding += epsilon(x) ** 2 * 8 * jnp.abs(tau) * jnp.sum(jnp.where(free, a * a, 0))
     met = (jnp.abs(jnp.sum(a * nearest) - b) <= rounding) & jnp.isfinite(terms)
+    # At a vertex, the entry that is nearest to leaving its bound takes up a change in the plane.
+    depth = jnp.where((a != 0) & (lb < ub), jnp.abs((moved - nearest) / a), jnp.inf)
+    free |= (
+        ~jnp.any(free & (a != 0)) & (depth < jnp.inf) & (jnp.arange(len(x)) == jnp.argmin(depth))
+    )
 
     def project(
         x: jax.Array, a: jax.Array, b: jax.Array, lb: jax.Array, ub: jax.Array
@@ -97,14 +102,16 @@ def _multiplier(
             jnp.where(enters > here, enters, jnp.where(leaves > here, leaves, jnp.inf))
         )
         newton = jnp.where(slope > 0, now.tau + excess / slope, side * corner)
-        low = jnp.where(excess > 0, corner, now.low)
-        high = jnp.where(excess < 0, -corner, now.high)
         on_this_piece = (slope > 0) & (side * newton <= corner)
+        passed = jnp.where(on_this_piece, here, corner)
+        low, high = jnp.where(excess > 0, passed, now.low), jnp.where(excess < 0, -passed, now.high)
+        # A step back from far away lands only to the rounding error of where it started.
+        landed = on_this_piece & (jnp.abs(now.tau) <= 4 * jnp.abs(newton))
         stuck = ~(jnp.abs(excess) > 0) | ~jnp.isfinite(newton)
         inside = on_this_piece | ((low <= newton) & (newton <= high) & (slope > 0))
         halfway = jnp.where(jnp.isfinite(low + high), low / 2 + high / 2, side * corner)
         tau = jnp.where(stuck, now.tau, jnp.where(inside, newton, halfway))
-        return _Search(tau, low, high, stuck | on_this_piece | ~(low < high))
+        return _Search(tau, low, high, stuck | landed | ~(low < high))
 
     zero = jnp.zeros_like(b)
     start = _Search(zero, zero - jnp.inf, zero + jnp.inf, jnp.bool(False))

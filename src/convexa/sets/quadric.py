@@ -1,4 +1,4 @@
-"""A quadratic minimised over a quadratic constraint, where one basis makes both diagonal."""
+"""Ellipsoids and trust regions. Each is solved in an eigenbasis or, failing that, by factoring."""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core import inputs
-from convexa.core.control import while_loop, zero_unless
+from convexa.core.batching import where_needed
+from convexa.core.control import zero_unless
 from convexa.core.dense import (
+    diagonal,
     dot,
     epsilon,
     inverse_cholesky,
@@ -17,15 +19,22 @@ from convexa.core.dense import (
     reciprocal,
     unit_of,
 )
-from convexa.core.eigen import eigh
 from convexa.core.formula import formula, one_number, spread, square, where_valid
 from convexa.core.implicit import finite_part, implicit_root
 from convexa.core.inputs import Array
 from convexa.core.solution import Solution
 from convexa.core.status import Status, first_status, has_answer
 from convexa.linalg.definite import is_invertible, solve_definite
-
-_MOST_STEPS = 200
+from convexa.linalg.rounds import rounding_cap
+from convexa.sets.secular import (
+    Basis,
+    Point,
+    by_factoring,
+    diagonalise,
+    invert_bordered,
+    relative_error,
+    secular,
+)
 
 
 class Multiplier(NamedTuple):
@@ -34,99 +43,37 @@ class Multiplier(NamedTuple):
     ineq: jax.Array
 
 
-class _Basis(NamedTuple):
-    """The Lagrangian's Hessian, which is diagonal in V, and the constraint's gradient there."""
-
-    V: jax.Array
-    curvatures: jax.Array
-    normal: jax.Array
-    tight: jax.Array
-
-
-def _secular(g: jax.Array, d: jax.Array, least: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The least s ≥ least with ‖g/(d + s)‖ ≤ 1, and the steps taken.
-
-    1/‖g/(d + s)‖ is concave and nearly straight, so Newton's method climbs to it from below.
-    """
-
-    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        s, steps, _ = state
-        per_gap = reciprocal(d + s, 0)
-        squares = (g * per_gap) ** 2
-        size = jnp.sqrt(jnp.sum(squares))
-        rise = jnp.where(size > 1, (size - 1) * size**2 / jnp.sum(squares * per_gap), 0)
-        return (
-            s + rise,
-            steps + 1,
-            (size > 1 + 2 * epsilon(s)) & (s + rise > s) & (steps < _MOST_STEPS),
-        )
-
-    start: tuple[jax.Array, ...] = (
-        jnp.maximum(least, jnp.max(jnp.abs(g) - d)),
-        jnp.int32(0),
-        jnp.bool(True),
-    )
-    s, steps, _ = while_loop(lambda state: state[-1], step, start)
-    return s, steps
-
-
-def _invert_bordered(_: Any, __: Any, basis: _Basis) -> Any:
-    """Solve [[D, n], [nᵀ, 0]]. The flattest direction goes last, as D may be zero there."""
-    V, curvatures, normal, tight = basis
-    pivot = jnp.argmax(normal**2 / (curvatures + jnp.finfo(V.dtype).tiny ** 0.5))
-    is_pivot = jnp.arange(len(V), dtype=pivot.dtype) == pivot
-    others = jnp.where(is_pivot, 0, reciprocal(curvatures, 0))
-    D, n, rest = curvatures[pivot], normal[pivot], jnp.sum(normal**2 * others)
-    per_determinant = reciprocal(D * rest + n**2, 0)
-
-    def solve(rhs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        f = dot(rhs[0], V)
-        g = rhs[1] - jnp.sum(normal * f * others)
-        multiplier = (n * f[pivot] - D * g) * per_determinant
-        held = jnp.where(
-            is_pivot,
-            (rest * f[pivot] + n * g) * per_determinant,
-            (f - normal * multiplier) * others,
-        )
-        return dot(V, jnp.where(tight, held, f * reciprocal(curvatures, 0))), jnp.where(
-            tight, multiplier, rhs[1]
-        )
-
-    return solve
-
-
-def _diagonalise(P: jax.Array, q: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """P's eigenvalues and eigenvectors, q in that basis, and which eigenvalues are noise."""
-    eigenvalues, V = eigh(P)
-    noise = 4 * epsilon(P) * len(P) ** 0.5
-    # Against its own terms, so that a small entry of a diagonal matrix is not noise.
-    terms = jnp.sum(jnp.abs(V) * dot(jnp.abs(P), jnp.abs(V)), axis=0) + noise * largest(eigenvalues)
-    flat = jnp.abs(jnp.sum(V * dot(P, V), axis=0)) <= noise * terms
-    return jnp.where(flat, 0, eigenvalues), V, dot(q, V), flat
-
-
 @formula()
-def ellipsoid(x: Array, A: Array, center: Array = 0.0) -> jax.Array:
+def ellipsoid(x: Array, A: Array, center: Array = None) -> jax.Array:
     """The nearest point with (p − center)ᵀA(p − center) ≤ 1. A must be positive semidefinite.
 
     >>> print(cx.project.ellipsoid([5, 0], [[0.25, 0], [0, 1]]))
     [2. 0.]
     """
     A = _matrix_for("A", A, "x", x)
-    center = spread("center", center, x)
-    eigenvalues, V, v, _ = _diagonalise(*lax.stop_gradient((A, x - center)))
-    unit = unit_of(eigenvalues)  # The multiplier is in units of its reciprocal.
-    bends = jnp.maximum(eigenvalues, 0) / unit
-    g = v * jnp.sqrt(unit * reciprocal(bends, 0))
-    multiplier, _ = _secular(g, reciprocal(bends), jnp.zeros_like(unit))
+    center = jnp.zeros_like(x) if center is None else spread("center", center, x)
+    fixed_A, offset = lax.stop_gradient((A, x - center))
+    eigenvalues, V, v, _ = diagonalise(fixed_A, offset)
+    unit = unit_of(eigenvalues)  # In units of it and of its root, A is of about unit size.
+    scale, bends = jnp.sqrt(unit), jnp.maximum(eigenvalues, 0) / unit
+    problem = (fixed_A / unit, scale * offset)
+    g = scale * v * jnp.sqrt(reciprocal(bends, 0))
+    multiplier, _ = secular(g, reciprocal(bends), jnp.zeros_like(unit))
     curvatures = 1 + multiplier * bends
-    y = v / curvatures
-    tight = (multiplier > 0) | (jnp.sum(eigenvalues * y * y) >= 1)
+    y = scale * v / curvatures
+    tight = (multiplier > 0) | (jnp.sum(bends * y * y) >= 1)
+    point = Point(dot(V, y), multiplier, Basis(V, curvatures, bends * y, tight))
     convex = jnp.min(eigenvalues) >= -inputs.default_tol(x.dtype) / 10 * unit
-    valid = convex & jnp.isfinite(largest(A) + largest(v) + multiplier)
-    scale = jnp.sqrt(unit)
+    sound = convex & jnp.isfinite(largest(fixed_A) + largest(offset))
+    point = where_needed(
+        sound & ~_is_nearest(point, *problem),
+        lambda it: by_factoring(jnp.eye(len(x), dtype=unit.dtype), *it),
+        problem,
+        point,
+    )
+    valid = sound & _is_nearest(point, *problem)
 
-    def condition(root: Any, data: Any, basis: _Basis) -> Any:
+    def condition(root: Any, data: Any, basis: Basis) -> Any:
         (y, multiplier), (A, v) = root, data
         normal = dot(A, y)
         return y - v + multiplier * normal, jnp.where(
@@ -134,15 +81,23 @@ def ellipsoid(x: Array, A: Array, center: Array = 0.0) -> jax.Array:
         )
 
     def project(x: jax.Array, center: jax.Array) -> jax.Array:
-        root = zero_unless(valid, (scale * dot(V, y), multiplier))
-        basis, data = (
-            _Basis(V, curvatures, bends * y * scale, tight),
-            (A / unit, scale * (x - center)),
-        )
-        offset, _ = implicit_root(condition, _invert_bordered, root, data, basis, valid)
-        return jnp.where(tight, center + offset / scale, x)
+        root, data = zero_unless(valid, point[:2]), (A / unit, scale * (x - center))
+        offset, _ = implicit_root(condition, invert_bordered, root, data, point.basis, valid)
+        return jnp.where(point.basis.tight, center + offset / scale, x)
 
     return where_valid(valid, project, x, center)
+
+
+def _is_nearest(point: Point, A: jax.Array, v: jax.Array) -> jax.Array:
+    (y, multiplier, basis), tol = point, inputs.default_tol(v.dtype)
+    normal, terms = dot(A, y), dot(jnp.abs(A), jnp.abs(y))
+    sizes = jnp.abs(y) + jnp.abs(v) + multiplier * terms
+    error = relative_error(
+        y - v + multiplier * normal, sizes, 1 + multiplier * jnp.abs(diagonal(A))
+    )
+    excess = dot(y, normal) - 1
+    rounding = jnp.minimum(2 * epsilon(y) * dot(jnp.abs(y), terms), rounding_cap(y.dtype))
+    return (error <= tol) & (jnp.where(basis.tight, jnp.abs(excess), excess) <= tol + rounding)
 
 
 def _matrix_for(name: str, matrix: jax.Array, vector_name: str, vector: jax.Array) -> jax.Array:
@@ -170,7 +125,7 @@ def trust_region(P: Array, q: Array, radius: Array = 1.0) -> Solution:
     one_number(radius=radius)
     P = _matrix_for("P", P, "q", q)
     fixed_P, fixed_q, given = lax.stop_gradient((P, q, radius))
-    eigenvalues, V, g, flat = _diagonalise(fixed_P, fixed_q)
+    eigenvalues, V, g, flat = diagonalise(fixed_P, fixed_q)
     g = jnp.where(flat & (jnp.abs(g) <= 64 * epsilon(g) * dot(jnp.abs(fixed_q), jnp.abs(V))), 0, g)
     # An infinite radius is one that a finite minimum would not reach.
     reach = 4 * unit_of(norm(g * reciprocal(eigenvalues, 0))[None])
@@ -182,30 +137,36 @@ def trust_region(P: Array, q: Array, radius: Array = 1.0) -> Solution:
     eigenvalues, g = size * eigenvalues / scale, g / scale
     least = jnp.min(eigenvalues)
     gaps = eigenvalues - least
-    s, steps = _secular(g, gaps, jnp.maximum(least, 0))
+    s, steps = secular(g, gaps, jnp.maximum(least, 0))
     multiplier, u = s - least, -g * reciprocal(gaps + s, 0)
     # The hard case: q has no part along the most negative curvature, which takes up the slack.
     slack = jnp.sqrt(jnp.maximum(1 - jnp.sum(u**2), 0))
     u = u.at[jnp.argmin(eigenvalues)].add(jnp.where((s == 0) & (least < 0), slack, 0))
     tight = (multiplier > 0) | (jnp.sum(u**2) >= 1)
     curvatures = jnp.where(gaps + s > 8 * epsilon(s) * -least, gaps + s, 0)
-    basis, root = _Basis(V, curvatures, u, tight), (dot(V, u), multiplier)
-    root = (root[0] / jnp.where(tight, norm(root[0]), 1), multiplier)
+    point = Point(
+        dot(V, u / jnp.where(tight, norm(u), 1)), multiplier, Basis(V, curvatures, u, tight)
+    )
+    problem = (fixed_P, size / scale, fixed_q / scale)
+    sound = jnp.isfinite(largest(fixed_P) + largest(fixed_q)) & ~jnp.isnan(given)
+    escapes = unlimited & tight
+    doubted = escapes | ~(_step_error(point, *problem) <= inputs.default_tol(q.dtype))
+    point = where_needed(
+        sound & (given > 0) & doubted, _step_by_factoring, (*problem, unlimited), point
+    )
+    root, basis, residual = point[:2], point.basis, _step_error(point, *problem)
 
-    def condition(root: Any, data: Any, basis: _Basis) -> Any:
+    def condition(root: Any, data: Any, basis: Basis) -> Any:
         (u, multiplier), (P, gain, q) = root, data
         return gain * dot(P, u) + multiplier * u + q, jnp.where(
             basis.tight, (dot(u, u) - 1) / 2, multiplier
         )
 
-    scaled = (fixed_P, size / scale, fixed_q / scale)
-    terms = (largest(eigenvalues) + multiplier) * norm(u) + norm(g)
-    residual = norm(condition(root, scaled, basis)[0]) * reciprocal(terms)
     status = first_status(
-        (~jnp.isfinite(largest(P) + largest(q)) | jnp.isnan(given), Status.INVALID_INPUT),
+        (~sound, Status.INVALID_INPUT),
         (given < 0, Status.INFEASIBLE),
-        (unlimited & tight, Status.UNBOUNDED),
-        (residual <= inputs.default_tol(q.dtype), Status.SOLVED),
+        ((residual <= inputs.default_tol(q.dtype)) & ~(unlimited & basis.tight), Status.SOLVED),
+        (escapes, Status.UNBOUNDED),
         otherwise=Status.NOT_CONVERGED,
     )
     found = has_answer(status)
@@ -214,13 +175,26 @@ def trust_region(P: Array, q: Array, radius: Array = 1.0) -> Solution:
         radius = jnp.where(found, jnp.where(unlimited, reach, radius), 1)
         unit, start = jnp.where(found, scale, 1), zero_unless(found, root)
         u, pull = implicit_root(
-            condition, _invert_bordered, start, (P, radius / unit, q / unit), basis, found
+            condition, invert_bordered, start, (P, radius / unit, q / unit), basis, found
         )
         x = radius * u
         multiplier = jnp.where(radius > 0, pull * unit / jnp.where(radius > 0, radius, 1), jnp.inf)
         return x, dot(x, dot(P, x) / 2 + q), multiplier
 
     return _report(where_valid(found, answer, q, radius), status, steps, residual)
+
+
+def _step_error(point: Point, P: jax.Array, gain: jax.Array, q: jax.Array) -> jax.Array:
+    u, multiplier, _ = point
+    terms = gain * dot(jnp.abs(P), jnp.abs(u)) + multiplier * jnp.abs(u) + jnp.abs(q)
+    return relative_error(
+        gain * dot(P, u) + multiplier * u + q, terms, gain * jnp.abs(diagonal(P)) + multiplier
+    )
+
+
+def _step_by_factoring(operands: tuple[jax.Array, ...]) -> Point:
+    P, gain, q, unlimited = operands
+    return by_factoring(gain * P, jnp.where(unlimited, 0, jnp.eye(len(q), dtype=q.dtype)), -q)
 
 
 @formula()

@@ -13,14 +13,14 @@ from convexa.sets.norms import as_norm_of, measure
 
 
 @formula(trees=True)
-def ball(x: Any, radius: Array = 1.0, center: Any = 0.0) -> Any:
+def ball(x: Any, radius: Array = 1.0, center: Any = None) -> Any:
     """The nearest point with ‖p − center‖ ≤ radius, over all the entries of x together.
 
     >>> print(cx.project.ball([3, 4], 2.5))
     [1.5 2. ]
     """
     one_number(radius=radius)
-    center = spread("center", center, x)
+    center = spread("center", jnp.zeros_like(radius) if center is None else center, x)
     distance = measure(jax.tree.map(jnp.subtract, x, center))
     tight = distance >= radius
     valid = (radius >= 0) & jnp.isfinite(distance)

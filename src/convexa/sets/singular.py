@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core import inputs
-from convexa.core.dense import dot, svd
+from convexa.core.dense import dot, epsilon, svd
 from convexa.core.formula import formula, one_number, where_valid
 from convexa.core.implicit import implicit_root
 from convexa.core.inputs import Array
@@ -96,8 +96,11 @@ def _is_valid(X: jax.Array, size: jax.Array) -> jax.Array:
 
 
 def _changed(change: _Change, shrink: bool, X: jax.Array, tau: jax.Array) -> jax.Array:
-    def twin(data: tuple[jax.Array, jax.Array], _: _Change) -> jax.Array:
+    def twin(data: tuple[jax.Array, jax.Array], change: _Change) -> jax.Array:
         shrunk = 2 * _dilated(*data)[: len(X), len(X) :]
+        # With τ = 0 nothing changes, but the cone would see a kink in a zero singular value.
+        deficient = change.singular[-1] <= 8 * epsilon(X) * change.singular[0]
+        shrunk = jnp.where((data[1] == 0) & deficient, data[0], shrunk)
         return shrunk if shrink else data[0] - shrunk
 
     tau = jnp.where(tau < jnp.inf, tau, 2 * change.singular[0] + 1)
