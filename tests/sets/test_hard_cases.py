@@ -161,7 +161,7 @@ def test_float32_at_any_scale(scale):
     assert_allclose(project.ellipsoid(root * x, np.eye(3, dtype="f") / s) / root, x / 5, rtol=1e-6)
 
 
-@pytest.mark.parametrize("n", [16, 17, 49])
+@pytest.mark.parametrize("n", [16, 49])
 def test_each_search_for_the_threshold(n):
     x = np.round(
         np.random.default_rng(n).normal(size=(200, n)) * np.logspace(-3, 1, 200)[:, None], 2

@@ -14,9 +14,6 @@ from convexa.core.formula import formula, one_number, where_valid
 from convexa.core.inputs import Array
 from convexa.core.slopes import with_slope
 
-_FEW = 16
-"""Up to this length, a formula with no loop is the fastest."""
-
 _SHORT = 48
 """Up to this length, a batch is faster together than one vector at a time."""
 
@@ -36,27 +33,8 @@ def find_level(x: jax.Array, total: jax.Array, floor: float) -> Level:
     """Solve Σ max(x − τ, 0) = total for τ ≥ floor. XLA's sort is too slow to help."""
     x, total = lax.stop_gradient((x, total))
     top = jnp.max(x)
-    search = (
-        _by_sums if len(x) <= _FEW else _by_newton if len(x) <= _SHORT else one_by_one(_by_newton)
-    )
+    search = _by_newton if len(x) <= _SHORT else one_by_one(_by_newton)
     return Level(top, *search(x, top, total, floor - top))
-
-
-def _by_sums(
-    x: jax.Array, top: jax.Array, total: jax.Array, floor: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """τ is the greatest (sum of k entries − total)/k. `best[k − 1]` is the greatest such sum."""
-
-    def greater(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.where(a > b, a, b)
-
-    best: list[jax.Array] = []
-    for i in range(len(x)):
-        entry = x[i] - top
-        with_entry = [entry, *(each + entry for each in best)]
-        best = [*map(greater, best, with_entry), with_entry[-1]]
-    threshold = functools.reduce(greater, ((each - total) / k for k, each in enumerate(best, 1)))
-    return greater(threshold, floor), threshold >= floor
 
 
 def _by_newton(
