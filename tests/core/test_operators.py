@@ -117,8 +117,10 @@ def test_a_function_is_read_afresh_at_each_call():
 
 
 def test_traces_are_equal_only_if_they_compute_the_same():
+    relu = jax.jit(jax.nn.relu)
+
     def traced(inner):
-        return jax.tree.structure(hoist(lambda v: jax.lax.map(inner, jax.nn.relu(v)), jnp.ones(20)))
+        return jax.tree.structure(hoist(lambda v: jax.lax.map(inner, relu(v)), jnp.ones(20)))
 
     assert traced(lambda v: 2 * v) == traced(lambda v: 2 * v) != traced(lambda v: 3 * v)
 
@@ -141,3 +143,12 @@ def test_bad_matrices_are_named(given, error, message):
 def test_a_huge_operator_is_not_made_dense():
     with pytest.raises(ValueError, match="past the limit"):
         cx.operator(scipy.sparse.eye_array(20_000)).todense()
+
+
+def test_functions_that_differ_only_in_a_custom_rule_keep_their_own_gradients():
+    def slope(gain):
+        boost = jax.custom_jvp(lambda t: t)
+        boost.defjvp(lambda primals, tangents: (primals[0], gain * tangents[0]))
+        return jax.grad(lambda t: cx.cg(lambda v: boost(t) * v, [1]).x[0])(jnp.ones(1))
+
+    assert_allclose([slope(1.0), slope(3.0)], [[-1], [-3]])

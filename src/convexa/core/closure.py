@@ -84,8 +84,7 @@ def _describe(part: Any) -> Hashable:
         )
     if isinstance(part, tuple | list):
         return tuple(map(_describe, part))
-    if hasattr(part, "call_wrapped"):  # A custom derivative rule, wrapped afresh in each trace.
-        return part.debug_info.func_src_info
+    # A custom derivative rule cannot be read, so it equals only itself: under a cached `jit`.
     return part if isinstance(part, Hashable) else object()
 
 
