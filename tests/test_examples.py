@@ -79,7 +79,9 @@ MODULES = [
 def test_docstring_examples(module):
     runner = doctest.DocTestRunner(ToFourPlaces())
     with jax.enable_x64(False):
-        for test in doctest.DocTestFinder().find(module, extraglobs={"cx": convexa}):
+        for test in doctest.DocTestFinder().find(
+            module, extraglobs={"cx": convexa, "jax": jax, "jnp": jax.numpy}
+        ):
             runner.run(test)
     results = runner.summarize()
     assert results.attempted > results.failed == 0

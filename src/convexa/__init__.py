@@ -1,9 +1,19 @@
 """Exact, batched, differentiable convex solvers in pure JAX."""
 
-from convexa import project, prox
+from convexa import bounds, diagnose, plot, project, prox
 from convexa.core.operators import Operator, operator
-from convexa.core.solution import History, Solution, SolverError
+from convexa.core.solution import Dual, History, Solution, SolverError
 from convexa.core.status import Status
+from convexa.descent.accelerated import accelerated_gradient
+from convexa.descent.automatic import minimize
+from convexa.descent.coordinate import SquaredError, coordinate_descent
+from convexa.descent.gradient import gradient_descent
+from convexa.descent.lbfgs import lbfgs
+from convexa.descent.newton import newton
+from convexa.descent.nonlinear_cg import nonlinear_cg
+from convexa.descent.online import online_gradient_descent, online_step
+from convexa.descent.stochastic import sgd
+from convexa.descent.subgradient import subgradient
 from convexa.gaussian import gaussian_kl
 from convexa.linalg import precondition
 from convexa.linalg.krylov import cg, chebyshev, minres, richardson, steepest_descent
@@ -11,7 +21,7 @@ from convexa.linalg.least_squares import lstsq
 from convexa.linalg.logdet import logdet
 from convexa.linalg.reflectors import householder, qr
 from convexa.linalg.subspaces import null_space, range_space, rank
-from convexa.programs.data import Certificate, Dual
+from convexa.programs.data import Certificate
 from convexa.programs.front import lp, qp
 from convexa.sets.quadric import linear_over_ellipsoid, trust_region
 
@@ -22,18 +32,31 @@ __all__ = [
     "Operator",
     "Solution",
     "SolverError",
+    "SquaredError",
     "Status",
+    "accelerated_gradient",
+    "bounds",
     "cg",
     "chebyshev",
+    "coordinate_descent",
+    "diagnose",
     "gaussian_kl",
+    "gradient_descent",
     "householder",
+    "lbfgs",
     "linear_over_ellipsoid",
     "logdet",
     "lp",
     "lstsq",
+    "minimize",
     "minres",
+    "newton",
+    "nonlinear_cg",
     "null_space",
+    "online_gradient_descent",
+    "online_step",
     "operator",
+    "plot",
     "precondition",
     "project",
     "prox",
@@ -42,6 +65,8 @@ __all__ = [
     "range_space",
     "rank",
     "richardson",
+    "sgd",
     "steepest_descent",
+    "subgradient",
     "trust_region",
 ]

@@ -70,6 +70,11 @@ def reciprocal(array: jax.Array, at_zero: jax.Array | float = 1.0) -> jax.Array:
     return jnp.where(array > 0, 1 / array, at_zero)
 
 
+def quotient(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """top / bottom where bottom > 0, else zero, with a finite derivative either way."""
+    return jnp.where(bottom > 0, top, 0) / jnp.where(bottom > 0, bottom, 1)
+
+
 def power_of_two(size: jax.Array) -> jax.Array:
     """The largest power of two that is not above a positive size."""
     bits = jnp.finfo(size.dtype).nmant

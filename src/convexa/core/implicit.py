@@ -1,5 +1,6 @@
 """The one derivative rule: the implicit function theorem on a solver's optimality condition."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -43,7 +44,7 @@ def implicit_root(
     def rule(primals: Any, tangents: Any) -> tuple[Root, Root]:
         _, data, context, found = primals
         root = attach(*primals)
-        push = _jvp(lambda data: condition(root, data, context), data, tangents[1])
+        push = _jvp(lambda data: condition(root, data, context), data, tangents[1])[1]
         # Flat, as jax 0.10 cannot transpose a solve whose right side has a constant leaf.
         flat, unravel = ravel_pytree(zero_unless(found, push))
 
@@ -82,7 +83,7 @@ def optimal_value(
 
     def rule(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         _, root, data, context = primals
-        slope = _jvp(lambda data: lagrangian(root, data, context), data, tangents[2])
+        slope = _jvp(lambda data: lagrangian(root, data, context), data, tangents[2])[1]
         return attach(*primals), slope
 
     identity.defjvp(rule, symbolic_zeros=True)
@@ -107,6 +108,26 @@ def derivative_where(live: jax.Array, tree: Root) -> Root:
     return jax.tree.map(lambda leaf: jnp.where(live, leaf, lax.stop_gradient(leaf)), tree)
 
 
+def guard_failures(function: Callable[[Any], tuple[Root, jax.Array]], data: Any) -> Root:
+    """`function(data)` gives a result and whether it is sound. If not, derivatives are zero.
+
+    For a user's function, which would turn a zero cotangent into NaN. Only the leaves that are
+    being differentiated are masked, so under `vmap` the other shared ones stay shared.
+    """
+
+    def result(data: Any) -> Root:
+        value, sound = function(data)
+        return jax.tree.map(lambda leaf: jnp.where(sound, leaf, leaf), value)  # Batched as `sound`.
+
+    def rule(primals: Any, tangents: Any) -> tuple[Root, Root]:
+        sound = function(lax.stop_gradient(primals[0]))[1]
+        return _jvp(result, primals[0], tangents[0], functools.partial(derivative_where, sound))
+
+    guarded = jax.custom_jvp(result)
+    guarded.defjvp(rule, symbolic_zeros=True)
+    return guarded(vary_alike(data))
+
+
 def shield(rule: Callable[..., Any]) -> Callable[..., Any]:
     """Guard a `custom_jvp` that returns its first argument against two faults of JAX.
 
@@ -124,14 +145,17 @@ def shield(rule: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _jvp(function: Callable[[Any], Root], data: Any, tangent: Any) -> Root:
-    """A directional derivative that spends nothing on the leaves that do not move."""
+def _jvp(
+    function: Callable[[Any], Root], data: Any, tangent: Any, gate: Any = lambda leaves: leaves
+) -> tuple[Root, Root]:
+    """`jax.jvp` that spends nothing on the leaves that do not move. The others pass `gate`."""
     leaves, tree = jax.tree.flatten(data)
     moves = {i: t for i, t in enumerate(jax.tree.leaves(tangent)) if type(t) is not SymbolicZero}
 
     def of_moving(moving: dict[int, jax.Array]) -> Root:
+        moving = gate(moving)
         return function(
             jax.tree.unflatten(tree, [moving.get(i, old) for i, old in enumerate(leaves)])
         )
 
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moves},), (moves,))[1]
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moves},), (moves,))

@@ -149,9 +149,9 @@ def scalar_option(name: str, value: Any, *, may_be_zero: bool) -> Any:
     return value
 
 
-def tolerance(tol: Any, dtype: DTypeLike) -> Any:
+def tolerance(tol: Any, dtype: DTypeLike, *, may_be_zero: bool = False) -> Any:
     """The `tol` option as a scalar of the working type."""
-    tol = default_tol(dtype) if tol is None else scalar_option("tol", tol, may_be_zero=False)
+    tol = default_tol(dtype) if tol is None else scalar_option("tol", tol, may_be_zero=may_be_zero)
     return cast(tol, jnp.finfo(dtype).dtype)
 
 
@@ -177,3 +177,10 @@ def random_key(key: Any) -> Any:
     if isinstance(key, numbers.Number):
         raise TypeError(f"key must be a JAX random key: pass jax.random.key({key})")
     return key
+
+
+def one_of(name: str, value: Any, *choices: str) -> str:
+    """An option that is one of a few words."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, but is {value!r}")
+    return value

@@ -17,6 +17,15 @@ class SolverError(RuntimeError):
     """Raised by `Solution.check` when a problem was not solved."""
 
 
+class Dual(NamedTuple):
+    """Multipliers, with ∇objective + Aᵀeq + Gᵀineq − lb + ub = 0 and the last three ≥ 0."""
+
+    eq: jax.Array
+    ineq: jax.Array
+    lb: Any
+    ub: Any
+
+
 class History(NamedTuple):
     """One entry per iteration, NaN past the last. `x` is `None` unless `iterates=True`."""
 

@@ -1,9 +1,9 @@
-"""Pytrees of arrays as flat vectors, and back."""
+"""Pytrees: classes that are one, and arrays as flat vectors and back."""
 
 import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,17 @@ import numpy as np
 
 from convexa.core import inputs
 from convexa.core.solution import S
+
+C = TypeVar("C", bound=type)
+
+STATIC = {"static": True}
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def pytree(cls: C) -> C:
+    """Make a class a frozen dataclass that JAX can flatten."""
+    jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    return cls
 
 
 class Flattening(NamedTuple):

@@ -19,7 +19,7 @@ from convexa.core import inputs
 from convexa.core.dense import diagonal, dot, epsilon, lapack, reciprocal, scaled, svd
 from convexa.core.inputs import Array
 from convexa.core.operators import Operator, as_operator, is_operator
-from convexa.core.operators.base import STATIC, pytree
+from convexa.core.trees import STATIC, pytree
 from convexa.linalg import reflectors
 from convexa.linalg.system import positive
 

@@ -211,10 +211,12 @@ def _inverse(
     """A⁻¹, or A⁻ᵀ, by one more solve with the same preconditioner."""
     A, (M, diagonal, limits) = data[0], context
     flip = jnp.conj if transpose else identity
+    return lambda v: flip(solve_plainly(method(A, M), diagonal, flip(v), limits, transpose))
 
-    def solve(v: jax.Array) -> jax.Array:
-        log = Log.start(v, 0, False, None)
-        outcome, _ = _run(method(A, M), diagonal, flip(v), None, limits, log, transpose)
-        return jnp.where(outcome.status == Status.SOLVED.value, flip(outcome.x), jnp.nan)
 
-    return solve
+def solve_plainly(
+    method: Any, diagonal: jax.Array | None, b: jax.Array, limits: Limits, adjoint: bool = False
+) -> jax.Array:
+    """x, or NaN, with no derivative."""
+    outcome, _ = _run(method, diagonal, b, None, limits, Log.start(b, 0, False, None), adjoint)
+    return jnp.where(outcome.status == Status.SOLVED.value, outcome.x, jnp.nan)

@@ -5,18 +5,10 @@ from typing import NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from convexa.core.solution import Dual
 from convexa.programs.problem import Problem, Rows
 
 Matrices: TypeAlias = tuple[jax.Array | None, jax.Array, jax.Array]
-
-
-class Dual(NamedTuple):
-    """Multipliers, with Px + q + Aᵀeq + Gᵀineq − lb + ub = 0 and the last three ≥ 0."""
-
-    eq: jax.Array
-    ineq: jax.Array
-    lb: jax.Array
-    ub: jax.Array
 
 
 class Certificate(NamedTuple):

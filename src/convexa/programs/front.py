@@ -8,8 +8,8 @@ from jax.typing import DTypeLike
 
 from convexa.core import inputs
 from convexa.core.inputs import Array
-from convexa.core.solution import Solution
-from convexa.programs.data import Data, Dual
+from convexa.core.solution import Dual, Solution
+from convexa.programs.data import Data
 from convexa.programs.engines import METHODS
 from convexa.programs.solve import Settings, solve_program
 
@@ -128,8 +128,7 @@ def _program(
     iterates: bool,
     progress: bool,
 ) -> Solution:
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {METHODS}, but is {method!r}")
+    inputs.one_of("method", method, *METHODS)
     arrays, result_dtype = inputs.promote(given, required=(cost, "offset"))
     data = _checked(arrays, cost)
     dtype = data.q.dtype

@@ -12,10 +12,10 @@ from convexa.core.control import vary_alike
 from convexa.core.dense import epsilon, largest
 from convexa.core.loop import Log
 from convexa.core.progress import Meter
-from convexa.core.solution import Solution, with_dtype
+from convexa.core.solution import Dual, Solution, with_dtype
 from convexa.core.status import has_answer
 from convexa.programs import engines
-from convexa.programs.data import Certificate, Data, Dual, name_rows, stack_rows, standard_form
+from convexa.programs.data import Certificate, Data, name_rows, stack_rows, standard_form
 from convexa.programs.derivative import differentiable
 from convexa.programs.problem import Point
 

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,7 @@ from convexa.core import inputs
 from convexa.core.closure import hoist
 from convexa.core.control import vary_alike
 from convexa.core.dense import diagonal, dot
-
-C = TypeVar("C", bound=type)
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def pytree(cls: C) -> C:
-    """Make a class a frozen dataclass that JAX can flatten."""
-    jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
-    return cls
-
-
-STATIC = {"static": True}
+from convexa.core.trees import STATIC, pytree
 
 
 class Operator(abc.ABC):

@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse.csgraph
 from jax import lax
 
-from convexa.core.operators.base import STATIC, pytree
+from convexa.core.trees import STATIC, pytree
 
 _MOST_DIAGONALS = 64
 _MOST_DIAGONAL_FILL = 2.5

@@ -11,7 +11,8 @@ from jax.tree_util import Partial
 
 from convexa.core import inputs
 from convexa.core.operators import layouts
-from convexa.core.operators.base import STATIC, Operator, pytree
+from convexa.core.operators.base import Operator
+from convexa.core.trees import STATIC, pytree
 
 
 class Pattern:

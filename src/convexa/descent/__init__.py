@@ -1,0 +1,1 @@
+"""Minimise a user's function. A method is a step; `driver` runs it and gives the verdict."""

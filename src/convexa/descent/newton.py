@@ -1,0 +1,171 @@
+"""Newton's method, on the Hessian or on its products."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import Partial
+
+from convexa.core import inputs
+from convexa.core.batching import where_needed
+from convexa.core.control import while_loop
+from convexa.core.dense import (
+    clamp,
+    diagonal,
+    dot,
+    epsilon,
+    inner,
+    inverse_cholesky,
+    largest,
+    power_of_two,
+    quotient,
+    reciprocal,
+    rescale,
+    unit_of,
+)
+from convexa.core.eigen import eigh
+from convexa.core.implicit import finite_part
+from convexa.core.inputs import Array
+from convexa.core.status import RUNNING
+from convexa.core.trees import STATIC, pytree
+from convexa.descent.face import Face
+from convexa.descent.line_search import first_step, search
+from convexa.descent.problem import Method, Point, Problem, State
+from convexa.descent.solve import solve
+from convexa.descent.task import Task
+from convexa.linalg import jacobians
+from convexa.linalg.definite import is_invertible, solve_definite
+from convexa.linalg.methods import ConjugateGradient, Descent
+from convexa.linalg.system import identity
+
+
+def dense_direction(problem: Problem, at: Point) -> tuple[jax.Array, jax.Array]:
+    """−H⁻¹g, with H shifted if it is not definite, and whether H has a negative eigenvalue."""
+    H = finite_part(jacobians.materialise(problem.curvature(at.x), at.x))
+    face = Face.near(problem.region, at, lax.stop_gradient(reciprocal(diagonal(H), 0)))
+    H, g = face.restrict_matrix(H), face.restrict(at.gradient)
+    fixed = lax.stop_gradient((H, at._replace(gradient=g)))
+    T = inverse_cholesky(fixed[0])
+    unshifted = (T, jnp.zeros_like(g), jnp.zeros_like(g), jnp.bool(False))
+    T, shift, escape, saddle = where_needed(~is_invertible(fixed[0], T), _mend, fixed, unshifted)
+    if problem.unrolled:
+        return face.complete(
+            escape - solve_definite(H + jnp.diag(shift), T, g, jnp.bool(True))
+        ), saddle
+    return face.complete(escape - dot(T, dot(g, T))), saddle
+
+
+def _mend(args: tuple[jax.Array, Point]) -> tuple:
+    """A shift that makes H definite, with its factor, and a way off a saddle where g gives none."""
+    H, at = args
+    eps, units = epsilon(H), jacobians.units_of(H)
+    values, V = eigh(rescale(units, H, units))
+    least, most, lowest = jnp.min(values), largest(values), V[:, jnp.argmin(values)]
+    flat = 1 / (first_step(at, at.gradient) / units[0] ** 2)
+    shift = jnp.maximum(power_of_two(jnp.abs(least)) * 4, power_of_two(most) * eps**0.75)
+    shift = jnp.where(most > 0, shift, flat)
+    T = units[:, None] * V * lax.rsqrt(values + shift)[None, :]
+
+    saddle = least < -(eps**0.5) * most
+    slope, reach = inner(units * at.gradient, lowest), largest(at.x / units)
+    nudge = power_of_two(jnp.where(reach > 0, reach, 1 / units[0]) * eps**0.25)
+    hidden = saddle & (largest(units * at.gradient) < nudge * -least)
+    escape = jnp.where(hidden, jnp.where(slope > 0, -nudge, nudge), 0) * units * lowest
+    return T, shift / units**2, escape, saddle
+
+
+def _truncated_direction(problem: Problem, at: Point, accuracy: jax.Array) -> jax.Array:
+    """−H⁻¹g by CG, which stops early at a direction of no curvature."""
+    times, unit = problem.curvature(at.x), unit_of(at.gradient)
+    pull = problem.region.unbalanced(at.x, at.gradient, unit) / unit
+    scale = quotient(inner(pull, pull), inner(pull, finite_part(times(pull))))
+    face = Face.near(problem.region, at, scale)
+    method = ConjugateGradient(
+        Partial(lambda v: face.restrict(finite_part(times(v)))), Partial(identity)
+    )
+    first = method.start(-face.restrict(pull))
+
+    def unfinished(carry: tuple[Descent, jax.Array]) -> jax.Array:
+        state, count = carry
+        inexact = state.rMr > accuracy**2 * first.rMr
+        return (state.status == RUNNING) & inexact & (count < 10 + 2 * len(pull))
+
+    end = while_loop(unfinished, lambda c: (method.step(c[0]), c[1] + 1), (first, jnp.int32(0)))[0]
+    downhill = first.r * first_step(at, first.r)
+    return face.complete(jnp.where(largest(end.x) > 0, unit * end.x, downhill))
+
+
+def remaining_after_newton(old: State, new: State) -> jax.Array:
+    """The error shrinks as the gradient did, but no faster than quadratically."""
+    shrinkage = jnp.maximum(new.size / old.size, new.moved / largest(new.x))
+    return jnp.where(shrinkage < 1, shrinkage * new.moved, new.moved)
+
+
+@pytree
+class Newton(Method):
+    """Search along −H⁻¹g. The memory is the accuracy that CG is next asked for."""
+
+    dense: bool = dataclasses.field(metadata=STATIC)
+
+    patience: ClassVar[int] = 1
+    stamina: ClassVar[int] = 1000
+
+    def start(self, problem: Problem, at: Point) -> State:
+        return State.first(at, jnp.ones_like(at.value), jnp.full_like(at.value, 0.25))
+
+    def advance(self, problem: Problem, state: State, count: jax.Array) -> State:
+        if self.dense:
+            direction, saddle = dense_direction(problem, state.at)
+        else:
+            direction, saddle = _truncated_direction(problem, state.at, state.memory), state.saddle
+        new = search(problem, state, direction, "wolfe")
+        progress = lax.stop_gradient(quotient(new.size, state.size))
+        accuracy = clamp(progress, epsilon(progress) ** 0.5, 0.25)
+        return new._replace(step=state.step, saddle=saddle & ~new.stuck, memory=accuracy)
+
+    def remaining(self, old: State, new: State) -> jax.Array:
+        return remaining_after_newton(old, new)
+
+
+def newton(
+    f: Callable[..., Any],
+    x0: Any,
+    *,
+    args: tuple[Any, ...] = (),
+    lb: Any = None,
+    ub: Any = None,
+    hessian: str = "auto",
+    has_aux: bool = False,
+    tol: Array = None,
+    max_iter: Array = None,
+    unroll: bool = False,
+    history: int = 0,
+    iterates: bool = False,
+    progress: bool = False,
+) -> Any:
+    """Minimise f by damped Newton steps: x ← x − t·∇²f(x)⁻¹∇f(x). See `minimize`.
+
+    Args:
+        hessian: `"dense"` factors the Hessian, shifts it where it is indefinite, and steps off
+            saddles. `"cg"` uses only its products. `"auto"` is dense up to 256 variables.
+
+    Example:
+        >>> rosenbrock = lambda x: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
+        >>> print(cx.newton(rosenbrock, [-1.2, 1]).x)
+        [1. 1.]
+    """
+    inputs.one_of("hessian", hessian, "auto", "dense", "cg")
+    task = Task.of(f, x0, args, has_aux)
+    n = task.layout.size
+    dense = hessian == "dense" or (hessian == "auto" and (n <= 256 or unroll))
+    if dense:
+        inputs.refuse_past_dense_limit("the Hessian", (n, n))
+    elif unroll:
+        raise ValueError('unroll=True cannot differentiate truncated CG: use hessian="dense"')
+    region = task.box(lb, ub)
+    return solve(
+        "newton", task, Newton(dense), region, tol, max_iter, unroll, history, iterates, progress
+    )
