@@ -1,5 +1,6 @@
 """The table of solvers that the transform grid runs over. A new solver adds a row."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -134,7 +135,56 @@ _WHOLE_SETS = ("simplex", "psd")
 _GAUSSIANS = _arrays(mean1=[1, 0, 2], cov1=_SYSTEM["A"], mean2=[0, 1, 1], cov2=np.diag([1, 2, 3]))
 _VARIANCES = _GAUSSIANS | _arrays(cov1=[1, 2.1, 4], cov2=[3, 2, 1])
 
+_BOWL = _arrays(A=_SYSTEM["A"], b=[1, 2, -3], weight=0.4)
+_WALLED = _BOWL | _arrays(lb=[-5, -5, -0.5], ub=[5, 0.2, 5])
+_EXAMPLES = _arrays(rows=_FIT["A"] / 3, b=_FIT["b"], step=0.3)
+
+
+def _bowl(x, data):
+    return x @ data["A"] @ x / 2 - data["b"] @ x + jnp.sqrt(data["weight"]) * jnp.cosh(x).sum()
+
+
+def _descent(name, method, data=_BOWL, whole=False, more=lambda data: {}, **fixed):
+    def solve(data):
+        options = {"tol": 1e-14} if data["b"].dtype == np.float64 else {}
+        options |= {key: data[key] for key in ("lb", "ub", "tol", "max_iter") if key in data}
+        arrays = {key: data[key] for key in _BOWL}
+        found = method(_bowl, 0 * data["b"], args=(arrays,), **options | fixed | more(data))
+        spent = found.status == cx.Status.MAX_ITER.value  # For unrolled steps, that is success.
+        return dataclasses.replace(found, status=jnp.where(spent, 0, found.status))
+
+    return Solver(name, solve, data, _negated("weight"), whole)
+
+
+def _budgeted(method, **options):
+    def loss(x, batch):
+        return jnp.mean(jnp.cosh(batch[0] @ x - batch[1]))
+
+    def solve(data):
+        examples, x0 = (data["rows"], data["b"]), 0 * data["rows"][0]
+        common = {"step": data["step"], "project": cx.project.ball, **options}
+        if method is cx.subgradient:
+            return method(loss, x0, args=(examples,), **common)
+        return method(loss, x0, examples, **common)
+
+    return Solver(method.__name__, solve, _EXAMPLES, _overflowed("b"))
+
+
+def _soft_threshold(data):
+    return {"prox": lambda x, step: cx.prox.l1(x, 3 * step * data["weight"])}
+
+
 SOLVERS = [
+    _descent("minimize", cx.minimize, _WALLED, whole=True),
+    _descent("gradient_descent", cx.gradient_descent, more=_soft_threshold),
+    _descent("accelerated_gradient", cx.accelerated_gradient, project=cx.project.ball),
+    _descent("coordinate_descent", cx.coordinate_descent),
+    _descent("nonlinear_cg-unrolled", cx.nonlinear_cg, step="exact", unroll=True, max_iter=2),
+    _descent("newton", cx.newton, hessian="cg"),
+    _descent("lbfgs-unrolled", cx.lbfgs, unroll=True, max_iter=3),
+    _budgeted(cx.subgradient, max_iter=5, answer="average"),
+    _budgeted(cx.online_gradient_descent),
+    _budgeted(cx.sgd, key=jax.random.key(0), batch_size=2, epochs=2),
     *map(_of_set, CASES),
     Solver(
         "trust_region",

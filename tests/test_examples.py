@@ -45,6 +45,22 @@ def test_the_controller_learns_despite_infeasible_states(tmp_path):
     assert (tmp_path / "learn_mpc.png").stat().st_size > 10_000
 
 
+def test_the_sweep_stays_under_its_bounds(tmp_path):
+    output = run("sweep_rates.py", tmp_path)
+    ratios = [float(ratio) for ratio in re.findall(r"reaches (\S+) of", output)]
+    assert len(ratios) == 3
+    assert 0.9 < max(ratios) <= 1.001
+    assert (tmp_path / "sweep_rates.png").stat().st_size > 10_000
+
+
+def test_tuned_penalties_find_the_useless_features(tmp_path):
+    output = run("tune_penalties.py", tmp_path, "--steps=20")
+    before, after = map(float, re.search(r"test loss (\S+) -> (\S+)", output).groups())
+    real, useless = map(float, re.search(r"real features (\S+), noise (\S+)", output).groups())
+    assert after < 0.95 * before
+    assert useless > 1.5 * real
+
+
 def test_the_readme():
     names = {}
     with jax.enable_x64(False):

@@ -21,6 +21,9 @@ from convexa.core.replay import assemble, replay
 _FEW_ENTRIES = 16
 """Past this, asking for the full precision that a CPU has anyway slows its products."""
 
+_RULE, _ORDERS = "jvp_jaxpr_fun", 4
+"""Custom rules count as equal if they come from one place and agree up to this derivative."""
+
 
 def hoist(function: Callable[..., Any], *examples: Any) -> Partial:
     """`function` as a pytree whose leaves are the arrays that it closes over."""
@@ -59,7 +62,7 @@ class _Program:
         # Rebuilt, so that JAX's caches keep neither the arrays nor the tracers of the first call.
         self._jaxpr = assemble(jaxpr, inputs, jaxpr.eqns, jaxpr.outvars)
         self._results = results
-        self._key = (_describe(self._jaxpr), results)
+        self._key = (_describe(self._jaxpr, _ORDERS), results)
         self._hash = hash(self._key)
 
     def __call__(self, arrays: tuple[jax.Array, ...], *args: Any) -> Any:
@@ -75,20 +78,19 @@ class _Program:
         return isinstance(other, _Program) and self._key == other._key
 
 
-def _describe(part: Any) -> Hashable:
-    """What tells one part of a trace from another."""
+def _describe(part: Any, orders: int) -> Hashable:
+    """What tells one part of a trace from another, down to this many orders of custom rules."""
     if isinstance(part, Jaxpr | ClosedJaxpr):
         # The arrays inside an inner `jit` are part of the program, and JAX caches that object.
-        return (
-            part if getattr(part, "consts", ()) else _describe_steps(getattr(part, "jaxpr", part))
-        )
+        if getattr(part, "consts", ()):
+            return part
+        return _describe_steps(getattr(part, "jaxpr", part), orders)
     if isinstance(part, tuple | list):
-        return tuple(map(_describe, part))
-    # A custom derivative rule cannot be read, so it equals only itself: under a cached `jit`.
+        return tuple(_describe(each, orders) for each in part)
     return part if isinstance(part, Hashable) else object()
 
 
-def _describe_steps(jaxpr: Any) -> Hashable:
+def _describe_steps(jaxpr: Any, orders: int) -> Hashable:
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     made = (variable for step in jaxpr.eqns for variable in step.outvars)
     numbers = {variable: number for number, variable in enumerate([*inputs, *made])}
@@ -98,8 +100,31 @@ def _describe_steps(jaxpr: Any) -> Hashable:
             return atom.aval, np.asarray(atom.val).tobytes()
         return atom.aval, numbers[atom]
 
+    def options(step: Any) -> Hashable:
+        params = dict(step.params)
+        if _RULE in params and orders >= 0:
+            params[_RULE] = _describe_rule(step, orders)
+        return _describe(sorted(params.items()), -1 if step.primitive.name == "jit" else orders)
+
     steps = tuple(
-        (step.primitive, tuple(map(name, step.invars)), _describe(sorted(step.params.items())))
-        for step in jaxpr.eqns
+        (step.primitive, tuple(map(name, step.invars)), options(step)) for step in jaxpr.eqns
     )
     return tuple(map(name, inputs)), steps, tuple(map(name, jaxpr.outvars))
+
+
+def _describe_rule(step: Any, orders: int) -> Hashable:
+    """A `custom_jvp`'s rule, such as relu's, is a new object at each trace, so it is traced too.
+
+    One that reads arrays, or cannot be traced, equals only itself. So does one under a `jit`, which
+    JAX caches, and a `custom_vjp`'s.
+    """
+    rule = step.params[_RULE]
+    if orders == 0:
+        return rule.debug_info.func_src_info
+    try:
+        traced, arrays, _ = rule.call_wrapped(
+            *[False] * (len(step.invars) - step.params["num_consts"])
+        )
+    except Exception:  # It may never be needed, so its error can wait until it is.
+        return rule
+    return rule if arrays or step.params["symbolic_zeros"] else _describe_steps(traced, orders - 1)

@@ -3,20 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from convexa.core.batching import where_needed
 from convexa.core.inputs import Array
 from convexa.core.trees import pytree
 from convexa.descent.lbfgs import LBFGS
-from convexa.descent.newton import Newton, dense_direction
-from convexa.descent.problem import Method, Problem, State
+from convexa.descent.newton import Newton, UndampedNewton
+from convexa.descent.problem import Method
 from convexa.descent.solve import solve
 from convexa.descent.task import Task
 from convexa.linalg.jacobians import DENSE_AT_NEED
 
-_NEWTON_FIRST = 16
+_NEWTON_FIRST = 12
 """Up to this many variables, Newton's few steps cost less than L-BFGS's many."""
 
 _PAIRS = 10
@@ -26,23 +22,16 @@ _PAIRS = 10
 class LBFGSThenNewton(LBFGS):
     """Once L-BFGS has cost as much as Newton's method would have, Newton's takes over."""
 
-    def direction(self, problem: Problem, state: State, count: jax.Array) -> tuple[jax.Array, ...]:
-        quick = LBFGS.direction(self, problem, state, count)
-        slow = self._is_slow(state, count)
-        return where_needed(slow, lambda args: dense_direction(*args), (problem, state.at), quick)
+    def successor(self) -> Method:
+        return Newton()
 
-    def advance(self, problem: Problem, state: State, count: jax.Array) -> State:
-        new = LBFGS.advance(self, problem, state, count)
-        return new._replace(stuck=new.stuck & self._is_slow(state, count))
-
-    def _is_slow(self, state: State, count: jax.Array) -> jax.Array:
-        blank = (count > 0) & jnp.all(state.memory.inverse == 0)
-        return blank | (count >= 50 + len(state.x))
+    def turns(self, n: int) -> int:
+        return 30 + n
 
 
 def _method_for(n: int, unroll: bool) -> Method:
     if n <= _NEWTON_FIRST:
-        return Newton(dense=True)
+        return Newton() if unroll else UndampedNewton()
     return LBFGSThenNewton(_PAIRS) if n <= DENSE_AT_NEED and not unroll else LBFGS(_PAIRS)
 
 

@@ -118,12 +118,12 @@ def _sweep(update: Callable[[Any, jax.Array], Any], start: Any, visits: jax.Arra
 
 def _search_along(problem: Problem, state: State, i: jax.Array) -> State:
     """The memory holds each coordinate's last step, which is the next search's first try."""
-    at, tried = state.at, take(state.memory, i)
+    at, tried = state.at, jnp.where(state.step > 0, take(state.memory, i), 0)
     unbalanced = problem.region.unbalanced(at.x, at.gradient, tried)
     direction = put(jnp.zeros_like(at.x), i, -take(unbalanced, i))
     new = search(problem, state._replace(step=tried), direction, "exact")
     step = lax.stop_gradient(jnp.where(new.step > 0, new.step, tried))
-    return new._replace(memory=put(state.memory, i, step))
+    return new._replace(step=state.step, memory=put(state.memory, i, step))
 
 
 def coordinate_descent(

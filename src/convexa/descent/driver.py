@@ -1,6 +1,5 @@
 """Run a method until its own signs say that x is worth examining, and give the verdict."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from convexa.core.control import choose, vary_alike, while_loop
 from convexa.core.dense import clamp, epsilon, inner, largest
 from convexa.core.inputs import NO_BUDGET
 from convexa.core.loop import Log, Snapshot, final_status, iterate
-from convexa.core.status import RUNNING, Status, first_status
+from convexa.core.status import RUNNING, Status, first_status, has_answer
 from convexa.descent.problem import Method, Point, Problem, State
 from convexa.descent.stationarity import Verdict, judge
 
@@ -74,7 +73,9 @@ def _run_round(
 ) -> tuple[_Pace, Log]:
     def step(pace: _Pace) -> _Pace:
         old, count = pace.state, pace.steps + 1
-        new = method.advance(problem, old, pace.steps)
+        # Under vmap a paused problem comes here too, and its searches must not hold up the others.
+        awake = (pace.status == RUNNING) & (pace.steps < limit)
+        new = method.advance(problem, old._replace(step=jnp.where(awake, old.step, 0)), pace.steps)
         extent = largest(new.x)
         new = new._replace(x=jnp.where(jnp.isfinite(extent), new.x, old.x))
         halved = new.size < pace.record / 2
@@ -94,24 +95,46 @@ def _is_valid(method: Method, first: Point, tol: jax.Array) -> jax.Array:
     return first.is_finite() & jnp.isfinite(largest(first.x)) & method.is_valid() & (tol >= 0)
 
 
-@functools.partial(by_operator, singly=True)
 def descend(
     problem: Problem, method: Method, x0: jax.Array, tol: jax.Array, max_iter: jax.Array, log: Log
 ) -> tuple[Outcome, Log]:
-    """Minimise, without derivatives."""
+    """Minimise, without derivatives. A method's successor goes on wherever that method fails."""
+    run = by_operator(_descend, singly=not method.marches_in_step(len(x0)))
+    outcome, log = run(problem, method, x0, largest(x0), tol, max_iter, log)
+    if (successor := method.successor()) is None:
+        return outcome, log
+    failed = ~has_answer(outcome.status) & (outcome.status != Status.INVALID_INPUT.value)
+    restart = jnp.where(outcome.status == Status.NOT_CONVERGED.value, outcome.x, x0)
+    again = (problem, successor, restart, largest(x0), tol, max_iter, log)
+    return where_needed(failed, lambda args: _descend(*args), again, (outcome, log))
+
+
+def _descend(
+    problem: Problem,
+    method: Method,
+    x0: jax.Array,
+    start_extent: jax.Array,
+    tol: jax.Array,
+    max_iter: jax.Array,
+    log: Log,
+) -> tuple[Outcome, Log]:
     first, eps = problem.at(x0), epsilon(x0)
     valid = _is_valid(method, first, tol) & (max_iter >= 0)
-    start_size, start_extent = largest(first.gradient), largest(x0)
+    start_size = largest(first.gradient)
+
+    provisional = method.successor() is not None
+    last_turn = jnp.minimum(max_iter, method.turns(len(x0)))
 
     def next_round(carry: tuple) -> tuple:
         pace, alarms, _, log = carry
-        limit = jnp.where(unfinished(carry) & valid, max_iter, 0)
+        limit = jnp.where(unfinished(carry) & valid, last_turn, 0)
         pace, log = _run_round(problem, method, pace, alarms, tol, limit, log)
         state, stalled, extent = pace.state, pace.is_stalled(method), largest(pace.state.x)
         # Rounding error grows with x, so it cannot excuse a run that went far and gained nothing.
         excusable = jnp.where(extent <= 2 * start_extent, jnp.inf, eps**0.25 * start_size)
         # No relative test accepts an x that only tends to zero, so zero itself is tried.
-        at_zero = extent < alarms.floor
+        crawling = stalled | (log.iterations >= method.stamina)
+        at_zero = extent * jnp.where(crawling, jnp.sqrt(tol), 1) < alarms.floor
         x = jnp.where(at_zero, 0, state.x)
         verdict = judge(problem, x, state.step, tol, stalled | at_zero, excusable)
         solved = (verdict.residual <= tol) & ~state.saddle
@@ -119,10 +142,12 @@ def descend(
 
         weary = log.iterations - pace.record_step >= method.stamina
         spent = jnp.where(max_iter == NO_BUDGET, weary | state.stuck, weary & state.stuck)
+        spent |= provisional & (state.stuck | (log.iterations >= last_turn))
         alarmed = state.size > alarms.ceiling
         rose = verdict.value > first.value + eps**0.5 * jnp.abs(first.value)
         status = first_status(
             (~valid, Status.INVALID_INPUT),
+            (provisional & rose & ~at_zero, Status.DIVERGED),
             (solved, Status.SOLVED),
             (at_zero, _PAUSED),
             (_escaped(state) | ~jnp.isfinite(verdict.value) | (alarmed & rose), Status.DIVERGED),
@@ -142,8 +167,8 @@ def descend(
             log.iterations < max_iter
         )
 
-    never, zero = jnp.full_like(tol, jnp.inf), jnp.int32(0)
-    pace = _Pace(method.start(problem, first), zero, never, zero, zero, jnp.int32(RUNNING))
+    never, steps = jnp.full_like(tol, jnp.inf), log.iterations
+    pace = _Pace(method.start(problem, first), steps, never, steps, steps, jnp.int32(RUNNING))
     ceiling = jnp.where(start_size > 0, method.tolerated_growth() * start_size, never)
     alarms = _Alarms(never, ceiling, tol * start_extent)
     blank = Outcome(x0, Verdict(first.value, first.gradient, never, never), jnp.int32(_PAUSED))

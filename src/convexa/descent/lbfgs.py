@@ -78,13 +78,9 @@ class LBFGS(Method):
     def start(self, problem: Problem, at: Point) -> State:
         return State.first(at, jnp.ones_like(at.value), Pairs.none(self.pairs, at))
 
-    def direction(self, problem: Problem, state: State, count: jax.Array) -> tuple[jax.Array, ...]:
-        """Where to search, and whether x is known to be a saddle."""
-        face = Face.near(problem.region, state.at, state.memory.scale)
-        return face.complete(-state.memory.times(face.restrict(state.at.gradient))), state.saddle
-
     def advance(self, problem: Problem, state: State, count: jax.Array) -> State:
-        direction, saddle = self.direction(problem, state, count)
+        face = Face.near(problem.region, state.at, state.memory.scale)
+        direction = face.complete(-state.memory.times(face.restrict(state.at.gradient)))
         new = search(problem, state, direction, "wolfe")
         s, y = new.x - state.x, new.at.gradient - state.at.gradient
         held = (s == 0) & ~problem.region.movable(new.x, new.at.gradient)
@@ -92,7 +88,11 @@ class LBFGS(Method):
         # A failed search may be the memory's fault, so it counts only once that is empty.
         stuck = new.stuck & jnp.all(state.memory.inverse == 0)
         pairs = pairs._replace(inverse=jnp.where(new.stuck, 0, pairs.inverse))
-        return new._replace(step=state.step, stuck=stuck, saddle=saddle & ~new.stuck, memory=pairs)
+        return new._replace(step=state.step, stuck=stuck, memory=pairs)
+
+    def remaining(self, old: State, new: State) -> jax.Array:
+        """Its progress is too uneven to extrapolate."""
+        return new.moved
 
 
 def lbfgs(

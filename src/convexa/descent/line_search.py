@@ -41,10 +41,13 @@ def change(start: Point, end: Point, slack: jax.Array, most: jax.Array) -> Chang
     by_values = end.value - start.value - linear
     error = jnp.abs(by_values - by_slopes)
     straight = jnp.abs(by_slopes) <= jnp.abs(linear) / 20
-    slack = jnp.where(straight & (error > slack) & (error <= most), 4 * error, slack)
-    blurred = (error <= slack + 32 * epsilon(move) * jnp.abs(start.value)) | (
-        end.value == start.value
-    )
+    eps, size = epsilon(move), jnp.abs(start.value)
+    learnt = straight & (error > slack) & (error <= jnp.where(most > 0, most + eps**0.5 * size, 0))
+    slack = jnp.where(learnt, 4 * error, slack)
+    # Terms that cancel in f are at least as large as its linear and quadratic parts about zero.
+    reach = quotient(largest(start.x), largest(move))
+    terms = size + jnp.abs(linear) * reach + jnp.abs(by_slopes) * reach * reach
+    blurred = (error <= slack + 32 * eps * terms) | (end.value == start.value)
     return Change(linear, jnp.where(blurred, by_slopes, by_values), slack)
 
 
@@ -123,7 +126,7 @@ def _bracket(
         best = choose(fell, (end, t), (search.best, search.step))
         return _Search(trial, low, high, *best, slack, search.tries + 1, done)
 
-    idle = ~(largest(direction) > 0) | ~(origin.slope <= 0)
+    idle = ~(largest(direction) > 0) | ~(origin.slope <= 0) | (state.step == 0)
     search = _Search(state.step, origin, unseen, start, zero, state.slack / 2, jnp.int32(0), idle)
     return while_loop(lambda search: ~search.done, attempt, search)
 
@@ -134,7 +137,7 @@ def search(problem: Problem, state: State, direction: jax.Array, kind: str) -> S
     The search ends once f has fallen and its slope is at most 0.9 of the first (`"wolfe"`), within
     0.1 of it either way (`"strong"`), or zero (`"exact"`).
     """
-    level = epsilon(direction) ** (2 / 3)
+    level = epsilon(direction) ** (0.9 if problem.unrolled else 2 / 3)
     flat = {"wolfe": (-jnp.inf, 0.9), "strong": (-0.1, 0.1), "exact": (-level, level)}[kind]
     found = _bracket(*lax.stop_gradient((problem, state, direction)), flat)
     end, step = found.best, found.step

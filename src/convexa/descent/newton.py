@@ -1,6 +1,5 @@
 """Newton's method, on the Hessian or on its products."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -11,7 +10,7 @@ from jax.tree_util import Partial
 
 from convexa.core import inputs
 from convexa.core.batching import where_needed
-from convexa.core.control import while_loop
+from convexa.core.control import choose, while_loop
 from convexa.core.dense import (
     clamp,
     diagonal,
@@ -30,10 +29,11 @@ from convexa.core.eigen import eigh
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import Array
 from convexa.core.status import RUNNING
-from convexa.core.trees import STATIC, pytree
+from convexa.core.trees import pytree
 from convexa.descent.face import Face
 from convexa.descent.line_search import first_step, search
 from convexa.descent.problem import Method, Point, Problem, State
+from convexa.descent.regions import Region
 from convexa.descent.solve import solve
 from convexa.descent.task import Task
 from convexa.linalg import jacobians
@@ -42,11 +42,16 @@ from convexa.linalg.methods import ConjugateGradient, Descent
 from convexa.linalg.system import identity
 
 
-def dense_direction(problem: Problem, at: Point) -> tuple[jax.Array, jax.Array]:
+def _newton_system(region: Region, at: Point, times: Partial) -> tuple[Face, jax.Array, jax.Array]:
+    """The free entries, with the Hessian and the gradient on them."""
+    H = finite_part(jacobians.materialise(times, at.x))
+    face = Face.near(region, at, lax.stop_gradient(reciprocal(diagonal(H), 0)))
+    return face, face.restrict_matrix(H), face.restrict(at.gradient)
+
+
+def _dense_direction(problem: Problem, at: Point) -> tuple[jax.Array, jax.Array]:
     """−H⁻¹g, with H shifted if it is not definite, and whether H has a negative eigenvalue."""
-    H = finite_part(jacobians.materialise(problem.curvature(at.x), at.x))
-    face = Face.near(problem.region, at, lax.stop_gradient(reciprocal(diagonal(H), 0)))
-    H, g = face.restrict_matrix(H), face.restrict(at.gradient)
+    face, H, g = _newton_system(problem.region, at, problem.curvature(at.x))
     fixed = lax.stop_gradient((H, at._replace(gradient=g)))
     T = inverse_cholesky(fixed[0])
     unshifted = (T, jnp.zeros_like(g), jnp.zeros_like(g), jnp.bool(False))
@@ -70,9 +75,12 @@ def _mend(args: tuple[jax.Array, Point]) -> tuple:
     T = units[:, None] * V * lax.rsqrt(values + shift)[None, :]
 
     saddle = least < -(eps**0.5) * most
-    slope, reach = inner(units * at.gradient, lowest), largest(at.x / units)
-    nudge = power_of_two(jnp.where(reach > 0, reach, 1 / units[0]) * eps**0.25)
-    hidden = saddle & (largest(units * at.gradient) < nudge * -least)
+    pull, reach = largest(units * at.gradient), largest(at.x / units)
+    slope = inner(units * at.gradient, lowest)
+    nudge = power_of_two(
+        jnp.maximum(jnp.where(reach > 0, reach, 1 / units[0]) * eps**0.25, pull / shift)
+    )
+    hidden = saddle & (jnp.abs(slope) <= 1e-3 * jnp.maximum(pull, nudge * shift))
     escape = jnp.where(hidden, jnp.where(slope > 0, -nudge, nudge), 0) * units * lowest
     return T, shift / units**2, escape, saddle
 
@@ -98,36 +106,80 @@ def _truncated_direction(problem: Problem, at: Point, accuracy: jax.Array) -> ja
     return face.complete(jnp.where(largest(end.x) > 0, unit * end.x, downhill))
 
 
-def remaining_after_newton(old: State, new: State) -> jax.Array:
-    """The error shrinks as the gradient did, but no faster than quadratically."""
-    shrinkage = jnp.maximum(new.size / old.size, new.moved / largest(new.x))
-    return jnp.where(shrinkage < 1, shrinkage * new.moved, new.moved)
-
-
 @pytree
 class Newton(Method):
-    """Search along −H⁻¹g. The memory is the accuracy that CG is next asked for."""
-
-    dense: bool = dataclasses.field(metadata=STATIC)
+    """Search along −H⁻¹g."""
 
     patience: ClassVar[int] = 1
     stamina: ClassVar[int] = 1000
 
     def start(self, problem: Problem, at: Point) -> State:
-        return State.first(at, jnp.ones_like(at.value), jnp.full_like(at.value, 0.25))
+        return State.first(at, jnp.ones_like(at.value))
 
     def advance(self, problem: Problem, state: State, count: jax.Array) -> State:
-        if self.dense:
-            direction, saddle = dense_direction(problem, state.at)
-        else:
-            direction, saddle = _truncated_direction(problem, state.at, state.memory), state.saddle
+        direction, saddle = _dense_direction(problem, state.at)
         new = search(problem, state, direction, "wolfe")
-        progress = lax.stop_gradient(quotient(new.size, state.size))
-        accuracy = clamp(progress, epsilon(progress) ** 0.5, 0.25)
-        return new._replace(step=state.step, saddle=saddle & ~new.stuck, memory=accuracy)
+        return new._replace(step=state.step, saddle=saddle & ~new.stuck)
 
     def remaining(self, old: State, new: State) -> jax.Array:
-        return remaining_after_newton(old, new)
+        """The error shrinks as the gradient did, but no faster than quadratically."""
+        shrinkage = jnp.maximum(new.size / old.size, new.moved / largest(new.x))
+        return jnp.where(shrinkage < 1, shrinkage * new.moved, new.moved)
+
+
+@pytree
+class UndampedNewton(Newton):
+    """Full steps, with no value of f and no search, for as long as they are plainly converging.
+
+    The memory is Newton's decrement, gᵀH⁻¹g. A step that does not lower it is taken back.
+    """
+
+    def start(self, problem: Problem, at: Point) -> State:
+        return Newton.start(self, problem, at)._replace(memory=jnp.full_like(at.value, jnp.inf))
+
+    def advance(self, problem: Problem, state: State, count: jax.Array) -> State:
+        gradient, times = jax.linearize(problem.gradient, state.x)
+        at = Point(state.x, state.at.value, gradient)
+        face, H, g = _newton_system(problem.region, at, times)  # type: ignore[arg-type]
+        T = inverse_cholesky(H)
+        direction = face.complete(-dot(T, dot(g, T)))
+        decrement, x = (
+            -inner(gradient, direction),
+            problem.region.nearest(at.x + direction, state.step),
+        )
+        size = largest(problem.region.unbalanced(at.x, gradient, state.step))
+        new = state._replace(x=x, at=at, size=size, moved=largest(x - at.x), memory=decrement)
+        back = state._replace(x=state.at.x, stuck=jnp.bool(True), saddle=count == 0)
+        return choose(is_invertible(H, T) & (decrement < 0.8 * state.memory), new, back)
+
+    def remaining(self, old: State, new: State) -> jax.Array:
+        """If the steps shrink quadratically, this is the next."""
+        return jnp.where(new.moved < old.moved, new.moved * (new.moved / old.moved) ** 2, new.moved)
+
+    def successor(self) -> Method:
+        return Newton()
+
+    def turns(self, n: int) -> int:
+        return 30
+
+    def marches_in_step(self, n: int) -> bool:
+        return n <= 8
+
+
+@pytree
+class NewtonCG(Newton):
+    """The memory is the accuracy that CG is next asked for, which follows the rate of progress."""
+
+    def start(self, problem: Problem, at: Point) -> State:
+        return Newton.start(self, problem, at)._replace(memory=jnp.full_like(at.value, 0.25))
+
+    def advance(self, problem: Problem, state: State, count: jax.Array) -> State:
+        direction = _truncated_direction(
+            problem, state.at, jnp.where(state.step > 0, state.memory, 1)
+        )
+        new = search(problem, state, direction, "wolfe")
+        accuracy = clamp(quotient(new.size, state.size), epsilon(new.size) ** 0.5, 0.25)
+        return new._replace(step=state.step, memory=accuracy)
 
 
 def newton(
@@ -167,5 +219,14 @@ def newton(
         raise ValueError('unroll=True cannot differentiate truncated CG: use hessian="dense"')
     region = task.box(lb, ub)
     return solve(
-        "newton", task, Newton(dense), region, tol, max_iter, unroll, history, iterates, progress
+        "newton",
+        task,
+        Newton() if dense else NewtonCG(),
+        region,
+        tol,
+        max_iter,
+        unroll,
+        history,
+        iterates,
+        progress,
     )

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from convexa.core.dense import largest
+from convexa.core.dense import clamp, largest, quotient
+from convexa.core.inputs import NO_BUDGET
 from convexa.core.trees import STATIC, pytree
 from convexa.descent.regions import Region
 
@@ -64,7 +65,7 @@ class State(NamedTuple):
         at: Where the gradient was last taken, which for most methods is x.
         size: The largest entry of the unbalanced gradient.
         moved: The largest entry of the last step.
-        step: The length of step to try next.
+        step: The length of step to try next. At zero, searches return at once.
         slack: The rounding error that searches have seen in the objective.
         stuck: No step could be found.
         saddle: The method has seen that x is no minimum.
@@ -112,7 +113,19 @@ class Method:
 
     def remaining(self, old: State, new: State) -> jax.Array:
         """A free guess at the distance to the solution. It only decides when x is examined."""
-        return new.moved
+        return new.moved * clamp(quotient(new.size, old.size), 0.25, 1.0)
+
+    def successor(self) -> "Method | None":
+        """A costlier method that takes over if this one fails or is out of `turns`."""
+        return None
+
+    def turns(self, n: int) -> int:
+        """The steps that this method gets before its successor, with n variables."""
+        return NO_BUDGET
+
+    def marches_in_step(self, n: int) -> bool:
+        """Whether a CPU runs a batch of problems of this size faster together than one by one."""
+        return False
 
     def tolerated_growth(self) -> float:
         """How far the gradient may grow before a rise in f counts as divergence."""

@@ -60,8 +60,9 @@ def judge(
     eps, region = epsilon(x), problem.region
     (value, g), along = jax.linearize(jax.value_and_grad(problem.value), x)
     movable = region.movable(x, g)
-    products = jax.vmap(along)(jnp.stack([x, noise(1, x)[0] * x]))[1]
-    Hx, scattered = jnp.where(movable[None, :], finite_part(products), 0)
+    Hx, scattered = (
+        jnp.where(movable, finite_part(along(v)[1]), 0) for v in (x, noise(1, x)[0] * x)
+    )
     scale = norm(Hx)
     if isinstance(region, Proximal):
         step = region.telling_step(x, g, Hx, tol, step)

@@ -93,7 +93,7 @@ def _backtrack(
         return end, t, jnp.where(sound, jnp.maximum(fit, 1 / 16), 1 / 16), slack, count + 1
 
     def unfit(carry: tuple) -> jax.Array:
-        return (carry[2] < 1) & (carry[4] < 3 * line_search.TRIALS)
+        return (carry[2] < 1) & (carry[1] > 0) & (carry[4] < 3 * line_search.TRIALS)
 
     first = (start, state.step, jnp.zeros_like(state.step), state.slack / 2, jnp.int32(0))
     return while_loop(unfit, attempt, first)[:4]

@@ -22,8 +22,10 @@ def as_arguments(name: str, tree: Any, dtype: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if inputs.is_sparse(leaf) and not hasattr(leaf, "tree_flatten"):
             return as_operator(name, leaf)
+        if isinstance(leaf, jax.Array):
+            return leaf
         if hasattr(leaf, "__array__") or inputs.is_list_of_numbers(leaf):
-            array = jnp.asarray(inputs.as_array(name, leaf, real=False))
+            array = jax.device_put(inputs.as_array(name, leaf, real=False))
             untyped = isinstance(leaf, list) and jnp.issubdtype(array.dtype, jnp.floating)
             return array.astype(dtype) if untyped else array
         return jnp.asarray(leaf) if type(leaf) is float else leaf
@@ -84,10 +86,10 @@ class Task(NamedTuple):
 
     def per_entry(self, name: str, value: Any) -> jax.Array:
         """A number, or a pytree like x0, as a flat vector."""
-        like = self.layout.restore(jnp.asarray(self.x0))
+        like = self.layout.restore(jax.device_put(self.x0))
 
         def array(leaf: Any) -> jax.Array:
-            return jnp.asarray(inputs.cast(inputs.as_array(name, leaf), self.x0.dtype))
+            return jax.device_put(inputs.cast(inputs.as_array(name, leaf), self.x0.dtype))
 
         if isinstance(like, jax.Array):
             value = array(value)
