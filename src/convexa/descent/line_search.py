@@ -84,6 +84,8 @@ def _next_trial(origin: _End, low: _End, high: _End, count: jax.Array, margin: f
     cubic = 1 - (right + root - mean) / (right - left + 2 * root)
     parabola = left / (2 * (left - chord))
     share = jnp.where((chord > 0) & (parabola < cubic), (cubic + parabola) / 2, cubic)
+    # Across a narrow bracket the change in f is lost in rounding, and the slopes alone do better.
+    share = jnp.where((right > 0) & (width < low.step / 8), -left, share)
     share = jnp.where(jnp.isnan(share), 1 / leap, clamp(share, margin / leap * 8, 1 - margin))
     between = low.step + width * jnp.where(low.step > 0, jnp.maximum(share, margin), share)
     wide = (low.step > 0) & (high.step > 64 * low.step)
