@@ -124,6 +124,7 @@ def definiteness(A: Array) -> jax.Array:
     low, high = jnp.min(values), jnp.max(values)
     return first_status(
         (~jnp.isfinite(largest(A)), Definiteness.INVALID_INPUT),
+        (jnp.any((diagonal(A) == 0)[:, None] & (A != 0)), Definiteness.INDEFINITE),
         (low > zero, Definiteness.POSITIVE_DEFINITE),
         (low >= -zero, Definiteness.POSITIVE_SEMIDEFINITE),
         (high < -zero, Definiteness.NEGATIVE_DEFINITE),
@@ -205,11 +206,31 @@ def _search(
             excess = -inner(move, problem.curvature(x)(move))
         return jnp.where(jnp.isfinite(excess) & (excess > 256 * epsilon(x) * sizes), excess, 0)
 
+    def rounding(number: jax.Array) -> jax.Array:
+        """Terms that cancel inside f leave a roughness along the chord, which differences show."""
+        x, y = pair(number)
+
+        def along(t: jax.Array) -> jax.Array:
+            return problem.value(x + t * (y - x))
+
+        parts = {
+            "chord": [along],
+            "tangent": [along, jax.grad(along)],
+            "hessian": [jax.grad(jax.grad(along))],
+        }
+        places = jnp.linspace(0, 1, 257, dtype=x.dtype)
+        return 8 * largest(
+            jnp.diff(jnp.stack([lax.map(part, places) for part in parts[condition]]), 4)
+        )
+
     violations = lax.map(
         violation, jnp.arange(samples, dtype=jnp.int32), batch_size=min(samples, 32)
     )
-    worst = jnp.argmax(violations).astype(jnp.int32)
+    violations, numbers = lax.top_k(violations, min(samples, 16))
+    violations = jnp.where(violations > jax.vmap(rounding)(numbers), violations, 0)
+    worst = jnp.argmax(violations)
     found = violations[worst] > 0
     return Witness(
-        found, *(jnp.where(found, part, jnp.nan) for part in (*pair(worst), violations[worst]))
+        found,
+        *(jnp.where(found, part, jnp.nan) for part in (*pair(numbers[worst]), violations[worst])),
     )

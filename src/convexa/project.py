@@ -4,6 +4,7 @@ An empty set, or a NaN in the data, gives NaN, with zero derivative.
 """
 
 from convexa.programs.polyhedron import polyhedron
+from convexa.sets.curved import exponential, power
 from convexa.sets.entrywise import box, nonnegative
 from convexa.sets.flat import affine, halfspace, hyperplane, null_space, span
 from convexa.sets.intersection import correlation, intersection
@@ -23,6 +24,7 @@ __all__ = [
     "capped_simplex",
     "correlation",
     "ellipsoid",
+    "exponential",
     "halfspace",
     "hyperplane",
     "intersection",
@@ -32,6 +34,7 @@ __all__ = [
     "nuclear_ball",
     "null_space",
     "polyhedron",
+    "power",
     "psd",
     "simplex",
     "soc",

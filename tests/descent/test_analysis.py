@@ -31,7 +31,7 @@ def test_definiteness_in_any_units():
             [[1, 3], [3, 9]],
             [[-2, 1], [1, -2]],
             [[0, 0], [0, -1]],
-            [[1, 2], [2, 1]],
+            [[0, 1], [1, 1]],
             [[np.nan, 0], [0, 1]],
         ]
     )
@@ -59,6 +59,12 @@ def test_one_concave_direction_in_thirty_is_found(condition):
         rtol=1e-6,
     )
     assert not search(0.0).found
+
+    def cancelling(x):
+        return jnp.sum(jnp.log(1 + jnp.exp(x)) - x)
+
+    low = np.full(3, 5, np.float32)
+    assert not cx.diagnose.nonconvexity(cancelling, low, 20, key=KEY, condition=condition).found
 
 
 def test_plots_show_the_runs_and_their_bounds():

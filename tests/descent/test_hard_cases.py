@@ -95,6 +95,56 @@ def test_newton_leaves_a_saddle_and_a_hill():
         assert_allclose(np.abs(cx.minimize(f, start).x), [0, 1], atol=1e-8)
 
 
+def test_a_start_on_a_hill_is_left_at_any_size():
+    assert cx.minimize(lambda x: jnp.sum((x**2 - 1) ** 2), np.zeros(14)).value < 1e-12
+
+
+@pytest.mark.parametrize("name", ["minimize", "lbfgs"])
+def test_a_peak_is_fitted_at_a_large_date(name):
+    t = np.linspace(-5, 5, 101)
+
+    def f(p):
+        return jnp.sum(
+            (p[0] * jnp.exp(-(((t + 1.7e9 - p[1]) / p[2]) ** 2) / 2) - 3 * np.exp(-(t**2) / 2)) ** 2
+        )
+
+    assert_allclose(METHODS[name](f, [1, 1.7e9 + 0.5, 2]).x, [3, 1.7e9, 1], rtol=0, atol=1e-5)
+
+
+def test_a_huge_balanced_force_hides_nothing():
+    def f(x, cost):
+        return cost @ x + (x[1] - 0.5) ** 2
+
+    start, inside = np.ones(2, np.float32), functools.partial(cx.project.box, lb=0, ub=1)
+    for sign, end in ((1, 0), (-1, 1)):
+        found = cx.gradient_descent(f, start, args=(np.float32([sign * 1e8, 0]),), project=inside)
+        assert_allclose(found.x, [end, 0.5], atol=1e-4)
+    found = cx.gradient_descent(
+        jnp.dot, np.ones(3, np.float32), args=(np.float32([1, 2, 1e9]),), project=cx.project.simplex
+    )
+    assert_allclose(found.x, [1, 0, 0])
+
+
+def test_weak_curvature_keeps_its_derivative_through_a_projection():
+    def argmin(a, weights, start):
+        return cx.gradient_descent(
+            lambda x: weights @ (x - a) ** 2, start, project=cx.project.ball
+        ).x
+
+    weights, at = np.float32([[1e7, 1], [1e-9, 1e-9]]), np.float32([0.5, 0])
+    assert_allclose(
+        jax.vmap(jax.jacfwd(argmin))(at, weights, np.outer(at, np.float32([1, 1]))), 1, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("method", [cx.gradient_descent, cx.accelerated_gradient, cx.newton])
+def test_unrolled_steps_go_on_safely_after_they_converge(method):
+    def end(p, start):
+        return method(lambda x: 3 * (x - p) ** 2, start, unroll=True, max_iter=40).x
+
+    assert_allclose(jax.vmap(jax.grad(end), (None, 0))(2.0, np.array([0, 2.0])), 1, rtol=1e-6)
+
+
 def logistic(w, X, y, ridge):
     return jnp.logaddexp(0, -y * (X @ w)).sum() + ridge / 2 * w @ w
 
@@ -168,9 +218,9 @@ def test_closures_pytrees_and_aux():
 
 def test_the_derivative_of_a_solution_that_is_not_unique_has_least_norm():
     def argmin(b):
-        return cx.minimize(lambda x: (x[0] + 2 * x[1] - b) ** 2, [0, 0]).x
+        return cx.minimize(lambda x: (x[0] + 100 * x[1] - b) ** 2, [0, 0]).x
 
-    assert_allclose(jax.jacrev(argmin)(1.0), [0.2, 0.4])
+    assert_allclose(jax.jacrev(argmin)(1.0), np.array([1, 100]) / 10001)
 
 
 def test_large_problems_are_differentiated_without_a_matrix():
@@ -233,7 +283,10 @@ def square(x, *_):
         (lambda: cx.gradient_descent(square, [1], step=-1), "step must be positive"),
         (lambda: cx.gradient_descent(square, [1, 2], project=jnp.sum), "project's result"),
         (lambda: cx.coordinate_descent(square, [1], order="uniform"), "key"),
-        (lambda: cx.sgd(square, 1, (np.ones(3), np.ones(4)), key=jax.random.key(0)), "one row per"),
+        (
+            lambda: cx.sgd(square, 1, (np.ones(3), np.ones(4)), key=jax.random.key(0), step=1),
+            "one row per",
+        ),
     ],
 )
 def test_mistakes_are_named(call, message):

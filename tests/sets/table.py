@@ -37,6 +37,14 @@ def triangle(matrix):
     return Semidefinite, matrix[rows, columns] * np.where(rows == columns, 1, 2**0.5)
 
 
+def exponential(_):
+    return clarabel.ExponentialConeT()
+
+
+def power(_):
+    return clarabel.PowerConeT(0.3)
+
+
 def symmetric(p):
     return [(Zero, (p - p.T)[np.triu_indices(len(p), 1)]), triangle(p)]
 
@@ -71,6 +79,8 @@ SHAPE = np.array([[2, 0.5, 0, 0], [0.5, 1, 0.2, 0], [0, 0.2, 3, 0.1], [0, 0, 0.1
 LOW, HIGH = np.array([-1, 0, -0.5, 0.2]), np.array([1, np.inf, 0.5, 0.7])
 
 CASES = [
+    Case("exponential", project.exponential, (3,), {}, lambda p, w: [(exponential, p)]),
+    Case("power", project.power, (3,), {"alpha": 0.3}, lambda p, w, alpha: [(power, p)]),
     Case("box", project.box, (4,), {"lb": LOW, "ub": HIGH}, lambda p, w, lb, ub: within(p, lb, ub)),
     Case("nonnegative", project.nonnegative, (4,), {}, lambda p, w: [(Positive, p)]),
     Case(
@@ -242,11 +252,22 @@ CASES = [
 ]
 
 
+def outside_exponential(v):
+    """The least of three ways to move v into the cone."""
+    x, y, z = v
+    to_face = max(x, abs(y), -z)
+    if min(y, z) <= 0:
+        return to_face
+    return min(to_face, x - y * np.log(z / y), y * np.exp(min(x / y, 700)) - z)
+
+
 def violation(case, p):
     """How far p is from meeting its set's conditions."""
     if case.violation:
         return case.violation(p)
     measures = {
+        exponential: outside_exponential,
+        power: lambda v: max(-v[:2].min(), abs(v[2]) - np.prod(abs(v[:2]) ** [0.3, 0.7])),
         Zero: lambda rows: np.abs(rows).max(),
         Positive: lambda rows: -np.min(rows),
         Lorentz: lambda rows: np.linalg.norm(rows[1:]) - rows[0],

@@ -128,6 +128,11 @@ def guard_failures(function: Callable[[Any], tuple[Root, jax.Array]], data: Any)
     return guarded(vary_alike(data))
 
 
+def guarded(function: Callable[[Any, Any, Any], Root]) -> Callable[[Any, Any, Any], Root]:
+    """`guard_failures` for a function of (root, data, context), where the context has `found`."""
+    return lambda *args: guard_failures(lambda args: (function(*args), args[2].found), args)
+
+
 def shield(rule: Callable[..., Any]) -> Callable[..., Any]:
     """Guard a `custom_jvp` that returns its first argument against two faults of JAX.
 

@@ -155,6 +155,12 @@ def tolerance(tol: Any, dtype: DTypeLike, *, may_be_zero: bool = False) -> Any:
     return cast(tol, jnp.finfo(dtype).dtype)
 
 
+def smoothing(smooth: Any, dtype: DTypeLike) -> Any:
+    """The `smooth` option, or `None` if it is known to be zero."""
+    mu = 0 if smooth is None else scalar_option("smooth", smooth, may_be_zero=True)
+    return None if not isinstance(mu, jax.Array) and mu == 0 else cast(mu, dtype)
+
+
 def budget(max_iter: Any) -> Any:
     """The `max_iter` option as an integer scalar."""
     if max_iter is None:

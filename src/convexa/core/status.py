@@ -48,7 +48,8 @@ ADVICE = {
     ),
     Status.INVALID_INPUT: (
         "the data hold a NaN, an infinity that means nothing, a negative option, or a matrix that"
-        " should be symmetric and is not; check what computes them"
+        " should be symmetric and is not, or f or its gradient is not finite at x0; check what"
+        " computes them"
     ),
 }
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from convexa.core.implicit import guard_failures, implicit_root, optimal_value
+from convexa.core.implicit import guarded, implicit_root, optimal_value
 from convexa.core.operators import transposed
 from convexa.core.status import has_answer
 from convexa.descent.driver import Outcome
@@ -54,13 +54,21 @@ def _condition(x: jax.Array, problem: Problem, piece: _Piece) -> jax.Array:
     return gradient if piece.movable is None else jnp.where(piece.movable, gradient, x)
 
 
-def _guarded(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    return lambda *data: guard_failures(lambda data: (function(*data), data[2].found), data)
+def _apart(H: Partial, J: Partial, step: jax.Array, v: jax.Array) -> jax.Array:
+    """v − J(v − step·Hv), summed so that a weak curvature is not lost beside v."""
+    return (v - J(v)) + step * J(H(v))
 
 
 def _jacobian(transpose: bool, x: jax.Array, problem: Problem, piece: _Piece) -> Partial:
-    times = jax.linearize(lambda x: _condition(x, problem, piece), x)[1]
-    return Partial(functools.partial(transposed, columns=len(x)), times) if transpose else times  # type: ignore[return-value]
+    if isinstance(problem.region, Proximal):
+        gradient, H = jax.linearize(problem.gradient, x)
+        J = jax.linearize(
+            lambda y: problem.region.nearest(y, piece.step), x - piece.step * gradient
+        )[1]
+        times: Any = Partial(_apart, H, J, piece.step)
+    else:
+        times = jax.linearize(lambda x: _condition(x, problem, piece), x)[1]
+    return Partial(functools.partial(transposed, columns=len(x)), times) if transpose else times
 
 
 def _inverse(
@@ -77,7 +85,7 @@ def of_solution(problem: Problem, outcome: Outcome, tol: jax.Array) -> jax.Array
     forward, backward = (functools.partial(_inverse, flag) for flag in (False, True))
     lopsided = isinstance(problem.region, Proximal)
     root = implicit_root(
-        _guarded(_condition),
+        guarded(_condition),
         forward,
         outcome.x,
         problem,
@@ -95,4 +103,4 @@ def of_value(problem: Problem, x: jax.Array, outcome: Outcome) -> jax.Array:
         return problem.value(_following_bounds(x, problem, piece))
 
     piece = _piece(problem, outcome, outcome.verdict.residual)
-    return optimal_value(_guarded(lagrangian), outcome.verdict.value, x, problem, piece)
+    return optimal_value(guarded(lagrangian), outcome.verdict.value, x, problem, piece)

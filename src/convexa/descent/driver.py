@@ -41,6 +41,7 @@ class _Pace(NamedTuple):
     steps: jax.Array
     record: jax.Array  # The size that is next to be halved,
     record_step: jax.Array  # and when it was set.
+    span: jax.Array  # The steps that the last halving took.
     active_step: jax.Array  # When f or that record last fell.
     status: jax.Array
 
@@ -80,10 +81,16 @@ def _run_round(
         new = new._replace(x=jnp.where(jnp.isfinite(extent), new.x, old.x))
         halved = new.size < pace.record / 2
         fell = new.at.value < old.at.value - 32 * epsilon(tol) * jnp.abs(old.at.value)
-        record = choose(halved, (new.size, count), (pace.record, pace.record_step))
+        record = choose(
+            halved,
+            (new.size, count, count - pace.record_step),
+            (pace.record, pace.record_step, pace.span),
+        )
         active = jnp.where(halved | fell, count, pace.active_step)
         pace = _Pace(new, count, *record, active, pace.status)
-        near = (method.remaining(old, new) <= tol * extent) & (new.size < alarms.goal)
+        near = (method.remaining(old, new, pace.span.astype(tol.dtype)) <= tol * extent) & (
+            new.size < alarms.goal
+        )
         odd = (new.size > alarms.ceiling) | (extent < alarms.floor) | _escaped(new)
         pause = near | odd | pace.is_stalled(method) | (count % method.stamina == 0)
         return pace._replace(status=first_status((pause, _PAUSED)))
@@ -148,6 +155,7 @@ def _descend(
         status = first_status(
             (~valid, Status.INVALID_INPUT),
             (provisional & rose & ~at_zero, Status.DIVERGED),
+            (provisional & (start_size == 0) & (log.iterations < max_iter), Status.NOT_CONVERGED),
             (solved, Status.SOLVED),
             (at_zero, _PAUSED),
             (_escaped(state) | ~jnp.isfinite(verdict.value) | (alarmed & rose), Status.DIVERGED),
@@ -168,7 +176,9 @@ def _descend(
         )
 
     never, steps = jnp.full_like(tol, jnp.inf), log.iterations
-    pace = _Pace(method.start(problem, first), steps, never, steps, steps, jnp.int32(RUNNING))
+    pace = _Pace(
+        method.start(problem, first), steps, never, steps, jnp.int32(1), steps, jnp.int32(RUNNING)
+    )
     ceiling = jnp.where(start_size > 0, method.tolerated_growth() * start_size, never)
     alarms = _Alarms(never, ceiling, tol * start_extent)
     blank = Outcome(x0, Verdict(first.value, first.gradient, never, never), jnp.int32(_PAUSED))

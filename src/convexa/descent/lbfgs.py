@@ -90,9 +90,9 @@ class LBFGS(Method):
         pairs = pairs._replace(inverse=jnp.where(new.stuck, 0, pairs.inverse))
         return new._replace(step=state.step, stuck=stuck, memory=pairs)
 
-    def remaining(self, old: State, new: State) -> jax.Array:
+    def remaining(self, old: State, new: State, span: jax.Array) -> jax.Array:
         """Its progress is too uneven to extrapolate."""
-        return new.moved
+        return new.moved * jnp.maximum(span / 4, 1)
 
 
 def lbfgs(

@@ -20,9 +20,11 @@ _ARMIJO = 1e-4
 
 
 def first_step(at: Point, direction: jax.Array) -> jax.Array:
-    """A step that moves x by a fraction of its size, whatever the objective's units."""
-    extent, pull = lax.stop_gradient((largest(at.x), largest(direction)))
-    step = jnp.where(extent > 0, extent, 1) / (2 * pull)
+    """A step that moves each entry of x by a fraction of its size, whatever f's units."""
+    sizes, pulls = lax.stop_gradient((jnp.abs(at.x), jnp.abs(direction)))
+    overall = jnp.where(largest(sizes) > 0, largest(sizes), 1) / largest(pulls)
+    each = jnp.min(sizes / pulls, where=sizes > 0, initial=jnp.inf)
+    step = clamp(each, 1e-9 * overall, overall) / 2
     return jnp.where((step > 0) & jnp.isfinite(step), power_of_two(step), 1)
 
 
@@ -133,17 +135,21 @@ def _bracket(
     return while_loop(lambda search: ~search.done, attempt, search)
 
 
-def search(problem: Problem, state: State, direction: jax.Array, kind: str) -> State:
+def search(
+    problem: Problem, state: State, direction: jax.Array, kind: str, at_rest: float = 0.0
+) -> State:
     """Move along `direction`, trying `state.step` first. The new `step` is the one taken.
 
     The search ends once f has fallen and its slope is at most 0.9 of the first (`"wolfe"`), within
-    0.1 of it either way (`"strong"`), or zero (`"exact"`).
+    0.1 of it either way (`"strong"`), or zero (`"exact"`). A direction of zero still has a
+    derivative, which unrolled steps follow for the length `at_rest`.
     """
     level = epsilon(direction) ** (0.9 if problem.unrolled else 2 / 3)
     flat = {"wolfe": (-jnp.inf, 0.9), "strong": (-0.1, 0.1), "exact": (-level, level)}[kind]
     found = _bracket(*lax.stop_gradient((problem, state, direction)), flat)
     end, step = found.best, found.step
     if problem.unrolled:
+        step = jnp.where(largest(direction) == 0, at_rest, step)
         if kind == "exact":
             step = _as_root(step, (problem, state.at.x, direction))
         end = problem.at(problem.region.nearest(state.at.x + step * direction, step))

@@ -118,10 +118,10 @@ class Newton(Method):
 
     def advance(self, problem: Problem, state: State, count: jax.Array) -> State:
         direction, saddle = _dense_direction(problem, state.at)
-        new = search(problem, state, direction, "wolfe")
+        new = search(problem, state, direction, "wolfe", at_rest=1.0)
         return new._replace(step=state.step, saddle=saddle & ~new.stuck)
 
-    def remaining(self, old: State, new: State) -> jax.Array:
+    def remaining(self, old: State, new: State, span: jax.Array) -> jax.Array:
         """The error shrinks as the gradient did, but no faster than quadratically."""
         shrinkage = jnp.maximum(new.size / old.size, new.moved / largest(new.x))
         return jnp.where(shrinkage < 1, shrinkage * new.moved, new.moved)
@@ -152,7 +152,7 @@ class UndampedNewton(Newton):
         back = state._replace(x=state.at.x, stuck=jnp.bool(True), saddle=count == 0)
         return choose(is_invertible(H, T) & (decrement < 0.8 * state.memory), new, back)
 
-    def remaining(self, old: State, new: State) -> jax.Array:
+    def remaining(self, old: State, new: State, span: jax.Array) -> jax.Array:
         """If the steps shrink quadratically, this is the next."""
         return jnp.where(new.moved < old.moved, new.moved * (new.moved / old.moved) ** 2, new.moved)
 

@@ -111,9 +111,12 @@ class Method:
         """The state after one more step. `count` steps came before."""
         raise NotImplementedError
 
-    def remaining(self, old: State, new: State) -> jax.Array:
-        """A free guess at the distance to the solution. It only decides when x is examined."""
-        return new.moved * clamp(quotient(new.size, old.size), 0.25, 1.0)
+    def remaining(self, old: State, new: State, span: jax.Array) -> jax.Array:
+        """A free guess at the distance to the solution, if the gradient halves in `span` steps.
+
+        It only decides when x is examined.
+        """
+        return largest(new.x - old.x) * span * clamp(quotient(new.size, old.size), 0.25, 1.0)
 
     def successor(self) -> "Method | None":
         """A costlier method that takes over if this one fails or is out of `turns`."""

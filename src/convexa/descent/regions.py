@@ -56,7 +56,9 @@ class Proximal(NamedTuple):
     def unbalanced(self, x: jax.Array, gradient: jax.Array, step: jax.Array) -> jax.Array:
         """The gradient mapping, less the rounding error of the operator."""
         move = x - self.prox(x - step * gradient, step)
-        rounding = 2 * epsilon(x) * step * largest(gradient)
+        rounding = (
+            2 * epsilon(x) * step * jnp.where(largest(x) > 0, jnp.abs(gradient), largest(gradient))
+        )
         return jnp.where(jnp.abs(move) <= rounding, 0, move) / step
 
     def telling_step(

@@ -2,7 +2,8 @@
 
 Near x the gradient g is Hx − b, so it is held to `tol`·‖Hx‖, as a linear system's residual is held
 to `tol`·‖b‖. That owes nothing to the objective's scale or offset, or to the start. Each entry is
-then held to its own terms, so that a variable in odd units cannot hide behind the others.
+then held to its own terms, so that a variable in odd units cannot hide behind the others. And where
+x is far larger than the features of f, as a date is, only rounding error is forgiven.
 """
 
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from convexa.core.batching import where_needed
 from convexa.core.control import repeat
 from convexa.core.dense import epsilon, inner, largest, noise, norm, quotient, unit_of
 from convexa.core.implicit import finite_part
+from convexa.core.inputs import default_tol
 from convexa.descent.problem import Problem
 from convexa.descent.regions import Proximal
 
@@ -77,6 +79,17 @@ def judge(
     balance = _Balance(x, r, terms, step)
     measured = stalled & (jnp.maximum(overall, largest(own)) > tol)
     measured &= (overall <= eps**0.25) | (largest(r) <= excusable)
+    promising = (overall <= tol) & (overall > eps)
+    if isinstance(region, Proximal):
+        hidden = where_needed(
+            overall <= tol, _is_drowned, (region, x, g, Hx, tol), jnp.bool(False), together=True
+        )
+        overall = jnp.where(hidden, 1, overall)
+    bent = where_needed(
+        promising, _bends, (problem, x, g, Hx, movable), jnp.bool(False), together=True
+    )
+    overall *= jnp.where(bent, jnp.maximum(tol / eps, 1), 1)
+    measured |= stalled & bent
     rounding = _NOISES * where_needed(
         measured, _rounding_error, (problem, balance), jnp.zeros_like(x), together=True
     )
@@ -89,6 +102,27 @@ def judge(
     harmless = where_needed(doubted, _gain_nothing, doubts, jnp.bool(False), together=True)
     residual = jnp.where(harmless | (overall > tol), overall, jnp.maximum(overall, largest(own)))
     return Verdict(value, g, jnp.where(jnp.isfinite(value + size), residual, jnp.inf), step)
+
+
+def _bends(args: tuple) -> jax.Array:
+    """Whether a small share of x is enough to leave the quadratic model behind."""
+    problem, x, g, Hx, movable = args
+    share = 3 * default_tol(x.dtype) ** 0.5
+    change = jnp.where(movable, problem.gradient(x + share * x) - g, 0)
+    return ~(norm(change - share * Hx) <= share * norm(Hx) / 4 + 4 * epsilon(x) * norm(g))
+
+
+def _is_drowned(args: tuple) -> jax.Array:
+    """Whether a long step finds a gain that a huge, balanced entry of g hid from a short one."""
+    region, x, g, Hx, tol = args
+    weakest = jnp.min(jnp.abs(g), where=g != 0, initial=jnp.inf)
+    pull = jnp.maximum(
+        jnp.maximum(norm(Hx), weakest), 16 * epsilon(x) ** 2 / default_tol(x.dtype) * norm(g)
+    )
+    step = norm(x) / pull
+    move = x - region.nearest(x - step * g, step)
+    at_stake = inner(jnp.where(move != 0, jnp.abs(g), 0), jnp.abs(x))
+    return (norm(move) > 10 * tol * norm(x)) & (norm(move) ** 2 > step * tol * at_stake)
 
 
 def _gain_nothing(args: tuple[Problem, _Balance, jax.Array]) -> jax.Array:

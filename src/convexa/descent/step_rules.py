@@ -9,12 +9,15 @@ from jax import lax
 from jax.tree_util import Partial
 
 from convexa.core import inputs
+from convexa.core.batching import where_needed
 from convexa.core.closure import hoist
 from convexa.core.control import while_loop
-from convexa.core.dense import clamp, inner, largest, power_of_two
+from convexa.core.dense import clamp, epsilon, inner, largest, power_of_two
 from convexa.descent import line_search
 from convexa.descent.problem import Point, Problem, State
 from convexa.descent.regions import Proximal
+from convexa.linalg.spectrum import extremes
+from convexa.linalg.system import identity
 
 _BOLDEST = 16.0
 
@@ -63,6 +66,10 @@ class Backtracking(NamedTuple):
 
     def take(self, problem: Problem, state: State, direction: jax.Array, count: jax.Array) -> State:
         """Step from `state.at`, and suggest the next t from the curvature that was met."""
+        if problem.unrolled:
+            state = state._replace(
+                step=_stable_step(*lax.stop_gradient((problem, state, direction)))
+            )
         end, t, fit, slack = _backtrack(*lax.stop_gradient((problem, state, direction)))
         if problem.unrolled:
             end = problem.at(_end(problem, state.at, direction, t))
@@ -71,6 +78,21 @@ class Backtracking(NamedTuple):
         step = t * power_of_two(clamp(fit, 1.0, _BOLDEST))
         new = state.moved_to(end, _unbalanced(problem, state.at, end.x, t), step=step, slack=slack)
         return new._replace(stuck=~found, step=jnp.where(jnp.isfinite(step), step, t))
+
+
+def _stable_step(problem: Problem, state: State, direction: jax.Array) -> jax.Array:
+    """Once x has settled any t passes the test, but a long one makes the derivative explode."""
+
+    def shorten(args: tuple[Problem, jax.Array, jax.Array]) -> jax.Array:
+        problem, x, step = args
+        stiffest = jnp.abs(extremes(problem.curvature(x), Partial(identity), x, steps=6)[1])
+        return jnp.where((stiffest > 0) & (stiffest < jnp.inf), power_of_two(1 / stiffest), step)
+
+    x = state.at.x
+    settled = largest(_end(problem, state.at, direction, state.step) - x) <= epsilon(
+        x
+    ) ** 0.5 * largest(x)
+    return where_needed(settled, shorten, (problem, x, state.step), state.step, together=True)
 
 
 def _backtrack(

@@ -88,6 +88,7 @@ def sgd(
         f: Called as `f(x, batch, *args)`. It returns the mean loss of the batch's examples.
         data: Arrays, in any pytree, with one row per example.
         key: The random key.
+        step: A number, or an optax schedule.
         optimizer: An optax optimiser, in place of `step`.
         batch_size: The examples per step, or all of them if there are fewer.
         epochs: How many times to take as many whole batches as the data hold. The default is one.
@@ -106,6 +107,8 @@ def sgd(
         >>> print(cx.sgd(f, 0, [1, 2, 6], key=jax.random.key(0), step=0.25, epochs=30).x)
         3.0
     """
+    if step is None and optimizer is None:
+        raise ValueError("give a step, or an optimizer such as optax.adam(0.01)")
     task = Task.of(f, x0, args, has_aux, data)
     data, size = budgeted.examples(task, "data", data)
     replace = bool(replace) or importance is not None

@@ -17,11 +17,13 @@ from convexa.core.dense import (
     epsilon,
     inverse_cholesky,
     largest,
+    lu_factor,
+    lu_solve,
     noise,
     power_of_two,
-    reciprocal,
     rescale,
     svd,
+    unit_of,
 )
 from convexa.core.inputs import NO_BUDGET, default_tol
 from convexa.core.operators import operator
@@ -41,7 +43,7 @@ _SCRATCH = 2**24
 """The entries that the products for one group of columns may fill."""
 
 _ALIKE = 16
-"""Units within this factor of each other are kept, so that "least norm" is the caller's."""
+"""Units within this factor of each other are left as they are."""
 
 
 def materialise(times: Partial, like: jax.Array) -> jax.Array:
@@ -70,11 +72,10 @@ def solve(
 ) -> jax.Array:
     """J⁺b, or NaN if the solve fails, where `make()` is the product with J. Zero unless needed."""
     cheapest_first: list[Any] = [_by_cg] * (symmetric and len(b) > DENSE_FIRST)
-    if len(b) > (DENSE_AT_NEED if symmetric else DENSE_FIRST):
+    if len(b) > DENSE_AT_NEED:
         cheapest_first.append(_by_lsmr)
-        cheapest_first += [_by_svd] * (len(b) <= DENSE_AT_NEED)
     else:
-        cheapest_first += [_by_cholesky, _by_balanced_svd] if symmetric else [_by_svd]
+        cheapest_first += [_by_cholesky if symmetric else _by_lu, _by_svd]
 
     args = (make, jnp.where(needed, b, 0), tol)
     x = by_operator(cheapest_first[0], singly=False)(args)
@@ -113,20 +114,28 @@ def _by_lsmr(system: System) -> jax.Array:
     return lstsq(operator(make(), shape=(len(b), len(b))), b).x
 
 
-def _by_svd(system: System) -> jax.Array:
-    make, b, _ = system
-    return _pseudoinverse_times(materialise(make(), b), b)
-
-
-def _by_balanced_svd(system: System) -> jax.Array:
+def _by_lu(system: System) -> jax.Array:
     make, b, _ = system
     J = materialise(make(), b)
     units = units_of(J)
-    return units * _pseudoinverse_times(rescale(units, J, units), units * b)
+    factors = lu_factor(rescale(units, J, units))
+    # A probe that grows by 1/epsilon has met a null vector.
+    x, probe = jax.vmap(lu_solve, (None, 0))(factors, jnp.stack([units * b, noise(1, b)[0]]))
+    return jnp.where(largest(probe) * largest(factors[0]) < 1e-3 / epsilon(b), units * x, jnp.nan)
 
 
-def _pseudoinverse_times(J: jax.Array, b: jax.Array) -> jax.Array:
-    U, sigma, Vt = svd(J)
-    counts = sigma > 8 * epsilon(b) * len(b) ** 0.5 * largest(sigma)
-    x = dot(reciprocal(jnp.where(counts, sigma, 0), 0) * dot(b, U), Vt)
-    return jnp.where(jnp.isfinite(largest(J)), x, jnp.nan)
+def _by_svd(system: System) -> jax.Array:
+    """The rank is decided in balanced units, and the norm is the caller's."""
+    make, b, _ = system
+    J = materialise(make(), b)
+    units = units_of(J)
+    U, sigma, Vt = svd(rescale(units, J, units))
+    null = sigma <= 8 * epsilon(b) * len(b) ** 0.5 * largest(sigma)
+
+    def without_null(vectors: jax.Array, v: jax.Array) -> jax.Array:
+        vectors = jnp.where(null[None, :], units[:, None] * vectors, 0)
+        basis, sizes, _ = svd(vectors / unit_of(vectors, axis=0)[None, :])
+        return v - dot(basis, jnp.where(sizes > epsilon(b) ** 0.5, dot(v, basis), 0))
+
+    x = dot(jnp.where(null, 0, dot(units * without_null(U, b), U) / sigma), Vt)
+    return jnp.where(jnp.isfinite(largest(J)), without_null(Vt.T, units * x), jnp.nan)

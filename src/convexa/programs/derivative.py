@@ -16,7 +16,7 @@ from convexa.programs.newton_system import Pair
 from convexa.programs.problem import Outcome, Problem
 
 
-class _RowStates(NamedTuple):
+class RowStates(NamedTuple):
     """Which piece of the piecewise solution map we are on. A `broken` soft row pays its price."""
 
     tight: jax.Array
@@ -34,38 +34,38 @@ def differentiable(
     found = has_answer(outcome.status)
     x, y, value = (jnp.where(found, part, 0) for part in (*outcome.point[:2], outcome.value))
     tight = found & outcome.point.tight
-    states = _RowStates(tight, ~tight & (y > 0), found)
-    root = implicit_root(
-        _condition, _inverse, (x, jnp.where(tight, y, 0)), (data, mu), states, found
-    )
-    x, problem = root[0], _finite_problem(data)
+    states = RowStates(tight, ~tight & (y > 0), found)
+    root = implicit_root(condition, inverse, (x, jnp.where(tight, y, 0)), (data, mu), states, found)
+    x, problem = root[0], finite_problem(data)
     if mu is None:
-        value = optimal_value(_lagrangian, value, root, (data, mu), states)
+        value = optimal_value(lagrangian, value, root, (data, mu), states)
     else:
         value = problem.value(x, problem.curvature(x), problem.C.times(x) - problem.b)
     return x, _multipliers(problem, root[1], states), value
 
 
-def _finite_problem(data: Data) -> Problem:
+def finite_problem(data: Data) -> Problem:
     """A failed problem's zero derivative must not meet a NaN, which would spread to the batch."""
     problem = standard_form(data)
     P, q, C, b = jax.tree.map(finite_part, problem[:4])
     return problem._replace(P=P, q=q, C=C, b=b)
 
 
-def _multipliers(problem: Problem, y: jax.Array, states: _RowStates) -> jax.Array:
+def _multipliers(problem: Problem, y: jax.Array, states: RowStates) -> jax.Array:
     return jnp.where(states.tight, y, jnp.where(states.broken, problem.upper, 0))
 
 
-def _lagrangian(root: Pair, inputs: Inputs, states: _RowStates) -> jax.Array:
-    problem, x = _finite_problem(inputs[0]), root[0]
+def lagrangian(root: Pair, inputs: Inputs, states: RowStates) -> jax.Array:
+    """The objective, plus each row's excess at its multiplier."""
+    problem, x = finite_problem(inputs[0]), root[0]
     paid = _multipliers(problem, root[1], states) * (problem.C.times(x) - problem.b)
     return jnp.sum(x * (problem.curvature(x) / 2 + problem.q)) + jnp.sum(paid)
 
 
-def _condition(root: Pair, inputs: Inputs, states: _RowStates) -> Pair:
+def condition(root: Pair, inputs: Inputs, states: RowStates) -> Pair:
+    """The Lagrangian's gradient, and the excess of the tight rows."""
     (data, mu), (x, y) = inputs, root
-    problem = _finite_problem(data)
+    problem = finite_problem(data)
     gradient = (
         problem.curvature(x) + problem.q + problem.C.weighted_by(_multipliers(problem, y, states))
     )
@@ -75,7 +75,7 @@ def _condition(root: Pair, inputs: Inputs, states: _RowStates) -> Pair:
     return gradient, jnp.where(states.tight, excess, -y)
 
 
-def _inverse(root: Pair, inputs: Inputs, states: _RowStates) -> Callable[[Pair], Pair]:
+def inverse(root: Pair, inputs: Inputs, states: RowStates) -> Callable[[Pair], Pair]:
     """Try Cholesky factors first, and the pseudo-inverse only for the problems that need it."""
     (data, mu), (tight, _, found) = inputs, states
     signs = data.signs()
@@ -85,7 +85,7 @@ def _inverse(root: Pair, inputs: Inputs, states: _RowStates) -> Callable[[Pair],
 
     def general(args: tuple[Inputs, jax.Array, jax.Array, Pair]) -> Pair:
         (data, mu), y, tight, rhs = args
-        problem, softness = _finite_problem(data), jnp.zeros_like(y)
+        problem, softness = finite_problem(data), jnp.zeros_like(y)
         if mu is not None:
             softness = jax.jvp(lambda y: -barrier_slack(problem, y, mu), (y,), (jnp.ones_like(y),))[
                 1

@@ -84,7 +84,7 @@ def _with_empty_rows_decided(data: Data) -> Problem:
 def _centre(data: Data, options: Options, log: Log) -> Result:
     problem = _with_empty_rows_decided(data)
     assert options.mu is not None
-    mu = jnp.where(is_invalid(data) | ~_is_convex(problem), jnp.nan, options.mu)
+    mu = jnp.where(is_invalid(data) | ~is_convex(problem.P), jnp.nan, options.mu)
     outcome, log = central_path.solve(
         problem, data.soft is not None, mu, options.tol, options.max_iter, log
     )
@@ -105,7 +105,7 @@ def _decide(data: Data, options: Options, known: Result, use_interior_point: boo
     proved |= certificates.is_infeasible_in_any_units(problem, weights)
     status = first_status(
         (invalid, Status.INVALID_INPUT),
-        (~_is_convex(problem), Status.NOT_CONVEX),
+        (~is_convex(problem.P), Status.NOT_CONVEX),
         (proved, Status.INFEASIBLE),
     )
     known = (outcome._replace(status=status), proof._replace(weights=weights), log)
@@ -126,12 +126,12 @@ def _decide(data: Data, options: Options, known: Result, use_interior_point: boo
     return outcome._replace(point=point, status=status), proof, log
 
 
-def _is_convex(problem: Problem) -> jax.Array:
+def is_convex(P: jax.Array | None) -> jax.Array:
     """Whether P, scaled to a unit diagonal, is semidefinite but for rounding error."""
-    if problem.P is None:
+    if P is None:
         return jnp.bool(True)
-    sizes, eps = jnp.abs(diagonal(problem.P)), epsilon(problem.P)
+    sizes, eps = jnp.abs(diagonal(P)), epsilon(P)
     scale = jnp.sqrt(reciprocal(jnp.maximum(sizes, eps * largest(sizes))))
-    unit = rescale(scale, problem.P, scale)
+    unit = rescale(scale, P, scale)
     shift = max(1e-9, 16 * eps) * jnp.maximum(largest(jnp.sum(jnp.abs(unit), axis=1)), 1)
     return is_positive_definite(unit + shift * jnp.eye(len(unit), dtype=unit.dtype))

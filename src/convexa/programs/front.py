@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -130,14 +129,9 @@ def _program(
 ) -> Solution:
     inputs.one_of("method", method, *METHODS)
     arrays, result_dtype = inputs.promote(given, required=(cost, "offset"))
-    data = _checked(arrays, cost)
+    data = checked_data(arrays, cost)
     dtype = data.q.dtype
-    mu = None if smooth is None else inputs.scalar_option("smooth", smooth, may_be_zero=True)
-    mu = (
-        None
-        if mu is None or (not isinstance(mu, jax.Array) and mu == 0)
-        else inputs.cast(mu, dtype)
-    )
+    mu = inputs.smoothing(smooth, dtype)
     if mu is not None and method == "active_set":
         raise ValueError('smooth needs the central path: use method="auto" or "interior_point"')
     settings = Settings(
@@ -151,7 +145,8 @@ def _program(
     return solve_program(data, mu, *options, settings=settings)
 
 
-def _checked(arrays: dict[str, Any], cost: str) -> Data:
+def checked_data(arrays: dict[str, Any], cost: str) -> Data:
+    """Check the shapes of promoted arrays. `cost` names the linear term."""
     q = arrays[cost]
     n = inputs.vector_length(cost, q)
     if n == 0:

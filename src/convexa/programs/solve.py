@@ -47,7 +47,7 @@ def solve_program(
     fixed, fixed_mu, init, tol = lax.stop_gradient((data, mu, init, tol))
     meter = Meter("lp" if data.P is None else "qp") if settings.progress else None
     log = Log.start(fixed.q, settings.history, settings.iterates, meter)
-    warm = None if init is None else _warm_start(fixed, *init)
+    warm = None if init is None else warm_start(fixed, *init)
     options = engines.Options(fixed_mu, warm, tol, max_iter)
     outcome, proof, log = engines.solve(fixed, options, settings.method, log)
     if meter is not None:
@@ -78,7 +78,7 @@ def _with_an_idle_row(data: Data) -> Data:
     return vary_alike(data._replace(G=jnp.zeros_like(data.q)[None], h=off, soft=None))
 
 
-def _warm_start(data: Data, x: jax.Array, dual: Dual | None) -> Point:
+def warm_start(data: Data, x: jax.Array, dual: Dual | None) -> Point:
     """Read the tight rows off the multipliers or, if there are none, off x."""
     problem = standard_form(data)
     if dual is None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from convexa.core.dense import dot, epsilon, largest, reciprocal
+from convexa.core.dense import dot, epsilon, largest, quotient, reciprocal
 from convexa.core.eigen import eigh
 from convexa.core.formula import formula, square, where_valid
 from convexa.core.implicit import implicit_root
@@ -32,7 +32,7 @@ def psd(X: Array) -> jax.Array:
     context = (_without_noise(eigenvalues), V)
 
     def project(X: jax.Array) -> jax.Array:
-        nearest = with_rules(_positive_part((eigenvalues, V)), _first_order, _twin, X, context)
+        nearest = with_rules(positive_part((eigenvalues, V)), _first_order, _twin, X, context)
         return nearest / 2 + nearest.T / 2
 
     return where_valid(jnp.all(jnp.isfinite(X)), project, X)
@@ -50,7 +50,8 @@ def _without_noise(eigenvalues: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(eigenvalues) <= noise, 0, eigenvalues)
 
 
-def _positive_part(spectrum: Spectrum) -> jax.Array:
+def positive_part(spectrum: Spectrum) -> jax.Array:
+    """The matrix with its negative eigenvalues dropped."""
     eigenvalues, V = spectrum
     return dot(V * jnp.maximum(eigenvalues, 0)[None, :], V.T)
 
@@ -63,13 +64,13 @@ def _pair_sums(values: jax.Array) -> jax.Array:
     return values[:, None] + values[None, :]
 
 
-def _first_order(dX: jax.Array, spectrum: Spectrum) -> jax.Array:
+def gains_of(eigenvalues: jax.Array) -> jax.Array:
     """The divided differences of max(λ, 0), in a form with no subtraction."""
-    eigenvalues, V = spectrum
-    gains = _pair_sums(jnp.maximum(eigenvalues, 0)) * reciprocal(
-        _pair_sums(jnp.abs(eigenvalues)), 0
-    )
-    return _in_eigenbasis(gains, V, dX)
+    return quotient(_pair_sums(jnp.maximum(eigenvalues, 0)), _pair_sums(jnp.abs(eigenvalues)))
+
+
+def _first_order(dX: jax.Array, spectrum: Spectrum) -> jax.Array:
+    return _in_eigenbasis(gains_of(spectrum[0]), spectrum[1], dX)
 
 
 def _twin(X: jax.Array, spectrum: Spectrum) -> jax.Array:
@@ -82,4 +83,4 @@ def _twin(X: jax.Array, spectrum: Spectrum) -> jax.Array:
         gains = reciprocal(_pair_sums(jnp.abs(spectrum[0])), 0)
         return lambda E: _in_eigenbasis(gains, spectrum[1], E)
 
-    return implicit_root(condition, inverse, _positive_part(spectrum), X, spectrum, jnp.bool(True))
+    return implicit_root(condition, inverse, positive_part(spectrum), X, spectrum, jnp.bool(True))
