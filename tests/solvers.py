@@ -177,7 +177,7 @@ def _soft_threshold(data):
 _SOC = _arrays(
     F=[[1, 0, 0.2, 0], [0, 1, 0, 0.3], [0.1, 0, 1, 1]], g=[0.1, 0, 0], d=[0, 0.1, 0, 0], e=0.7
 )
-_ROOT = _arrays(root=_SOC["F"][:2], slope=[0.1, 0, 0.2, 0.1], r=-0.2)
+_ROOT = _arrays(root=_SOC["F"][:2], slope=[0.1, 0, 0.2, 0.1], r=-0.7)
 _MIX = [cx.cones.PSD(2), cx.cones.Zero(1), cx.cones.Exponential(), cx.cones.Power(0.4)]
 _MIXED = _arrays(
     q=[1, 0.5, 1, -1],
@@ -204,7 +204,10 @@ def _qcqp(data):
 
 def _conic(data):
     return cx.conic(
-        None, cones=[*_MIX[:-1], cx.cones.Power(data["alpha"])], **_without(data, "alpha")
+        None,
+        cones=[*_MIX[:-1], cx.cones.Power(data["alpha"])],
+        tol=1e-12,
+        **_without(data, "alpha"),
     )
 
 
@@ -220,7 +223,7 @@ SOLVERS = [
     Solver("socp", _socp, _LP | _SOC, _infeasible, whole=True),
     Solver("qcqp", _qcqp, _QP | _ROOT | _arrays(soft=[0.3, 2]), _infeasible),
     Solver("qcqp-smooth", _qcqp, _QP | _ROOT | _arrays(smooth=0.3), _infeasible),
-    Solver("sdp", lambda data: cx.sdp(**data), _SDP, _negated("b")),
+    Solver("sdp", lambda data: cx.sdp(**data, tol=1e-12), _SDP, _negated("b")),
     Solver("conic", _conic, _MIXED, _negated("alpha")),
     Solver("conic-smooth", _conic, _MIXED | _arrays(smooth=0.2), _negated("alpha")),
     Solver("minimize-constrained", _constrained, _BOWL, _negated("weight")),

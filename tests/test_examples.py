@@ -23,6 +23,7 @@ def run(example, folder, *options):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_the_matrix_free_fit_matches_the_dense_one(tmp_path):
     output = run("fit_gaussian_process.py", tmp_path, "--points=128", "--steps=40")
     free, dense = np.array([line.split()[1:] for line in output.splitlines()[-2:]], float)
@@ -37,6 +38,7 @@ def test_sparse_attention_learns_the_digits(tmp_path):
     assert zeros > 50
 
 
+@pytest.mark.slow
 def test_the_controller_learns_despite_infeasible_states(tmp_path):
     output = run("learn_mpc.py", tmp_path, "--epochs=10", "--carts=64")
     before, after = map(float, re.search(r"cost (\S+) -> (\S+),", output).groups())
@@ -45,6 +47,7 @@ def test_the_controller_learns_despite_infeasible_states(tmp_path):
     assert (tmp_path / "learn_mpc.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_the_sweep_stays_under_its_bounds(tmp_path):
     output = run("sweep_rates.py", tmp_path)
     ratios = [float(ratio) for ratio in re.findall(r"reaches (\S+) of", output)]
@@ -53,6 +56,7 @@ def test_the_sweep_stays_under_its_bounds(tmp_path):
     assert (tmp_path / "sweep_rates.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_tuned_penalties_find_the_useless_features(tmp_path):
     output = run("tune_penalties.py", tmp_path, "--steps=20")
     before, after = map(float, re.search(r"test loss (\S+) -> (\S+)", output).groups())
@@ -61,6 +65,7 @@ def test_tuned_penalties_find_the_useless_features(tmp_path):
     assert useless > 1.5 * real
 
 
+@pytest.mark.slow
 def test_the_portfolio_layer_learns_within_its_cap(tmp_path):
     output = run("learn_portfolio.py", tmp_path, "--steps=30")
     before, after = map(float, re.search(r"return (\S+)% -> (\S+)%", output).groups())
@@ -69,6 +74,7 @@ def test_the_portfolio_layer_learns_within_its_cap(tmp_path):
     assert risk <= cap
 
 
+@pytest.mark.slow
 def test_the_cut_lies_under_its_relaxation(tmp_path):
     output = run("max_cut.py", tmp_path, "--nodes=12")
     bound, cut, predicted, measured = map(float, re.findall(r"\d+\.\d+", output))
@@ -76,6 +82,7 @@ def test_the_cut_lies_under_its_relaxation(tmp_path):
     assert_allclose(predicted, measured, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_the_ball_shrinks_along_its_gradient(tmp_path):
     output = run("enclose_points.py", tmp_path, "--points=2000")
     before, after = map(float, re.search(r"radius (\S+) -> (\S+)", output).groups())

@@ -16,8 +16,18 @@ import convexa as cx
 from tests.solvers import SOLVERS
 
 BY_NAME = {solver.name: solver for solver in SOLVERS}
-whole_grid = pytest.mark.parametrize("name", [solver.name for solver in SOLVERS if solver.whole])
-every_solver = pytest.mark.parametrize("name", list(BY_NAME))
+
+
+def rows(solvers, quick):
+    """Each is marked as slow unless `quick` says otherwise."""
+    marked = [pytest.param(s.name, marks=[] if quick(s) else [pytest.mark.slow]) for s in solvers]
+    return pytest.mark.parametrize("name", marked)
+
+
+WHOLE = [solver for solver in SOLVERS if solver.whole]
+whole_grid = rows(WHOLE, lambda solver: solver.name == "minimize")
+every_rule = rows(WHOLE, lambda solver: True)
+every_solver = rows(SOLVERS, lambda solver: solver.whole or solver.name.startswith("set-"))
 DIRECTIONS = 2
 
 
@@ -124,7 +134,7 @@ def test_reverse_over_reverse_through_scan(name):
     )
 
 
-@whole_grid
+@every_rule
 def test_hessian_through_scan(name):
     f = probe(name)
 
@@ -137,7 +147,7 @@ def test_hessian_through_scan(name):
     assert_matches(jax.jit(jax.hessian(total))(POINTS[2]), curvature(by_hand)(POINTS[2]), 1e-5)
 
 
-@whole_grid
+@every_rule
 def test_gradient_through_shard_map_with_a_failure(name):
     f = probe(name)
     mesh = jax.make_mesh(

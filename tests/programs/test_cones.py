@@ -60,8 +60,9 @@ def test_a_weakly_infeasible_program_is_never_solved():
     turns = np.array([[np.cos(angles), np.sin(angles)], [-np.sin(angles), np.cos(angles)]]).T
     for dtype in (np.float64, np.float32):
         for cost in (0, 1):
-            solve = jax.vmap(lambda A, C=dtype(cost * np.eye(2)): cx.sdp(C, A, [0, 1]))
-            assert not solve(dtype(turns[:, None] @ A @ turns.mT[:, None])).ok.any()
+            solve = jax.vmap(lambda C, A: cx.sdp(C, A, [0, 1]), (None, 0))
+            turned = turns[:, None] @ A @ turns.mT[:, None]
+            assert not solve(dtype(cost * np.eye(2)), dtype(turned)).ok.any()
 
 
 def test_sdp_statuses_blocks_and_warm_starts():

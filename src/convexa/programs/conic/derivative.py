@@ -139,7 +139,7 @@ def _inverse(
 def differentiable(
     data: Data, cones: Cones, mu: jax.Array | None, outcome: Outcome
 ) -> tuple[jax.Array, ...]:
-    """x, s, z and the value, in the caller's units, as functions of the data."""
+    """x, z and the value, in the caller's units, as functions of the data."""
     found, inputs = has_answer(outcome.status), (data, cones, mu)
     scaling = choose(found, outcome.scaling, jax.tree.map(jnp.ones_like, outcome.scaling))
     x, s, z = zero_unless(found, outcome.point[:3])
@@ -157,11 +157,10 @@ def differentiable(
     root = implicit_root(
         _condition, forward, (x, w), inputs, context, found, backward if mu is None else None
     )
-    x, (moving_s, moving_z) = root[0], _pair(problem, cones, level, root[1])
+    x, z = root[0], with_slope(z, _pair(problem, cones, level, root[1])[1])
     value = inner(x, problem.curvature(x) / 2 + problem.q)
     if mu is None:
         value = optimal_value(_lagrangian, value, root, inputs, context)
-    s, z = with_slope(s, moving_s), with_slope(z, moving_z)
     return (
         x * scaling.column,
         s / scaling.row,
