@@ -175,7 +175,7 @@ def _soft_threshold(data):
 
 
 _SOC = _arrays(
-    F=[[1, 0, 0.2, 0], [0, 1, 0, 0.3], [0.1, 0, 1, 1]], g=[0.1, 0, 0], d=[0, 0.1, 0, 0], e=0.7
+    F=[[1, 0, 0.2, 0], [0, 1, 0, 0.3], [0.1, 0, 1, 1]], g=[0.1, 0, 0], d=[0, 0.1, 0, 0], e=0.9
 )
 _ROOT = _arrays(root=_SOC["F"][:2], slope=[0.1, 0, 0.2, 0.1], r=-0.7)
 _MIX = [cx.cones.PSD(2), cx.cones.Zero(1), cx.cones.Exponential(), cx.cones.Power(0.4)]

@@ -65,6 +65,27 @@ def test_a_weakly_infeasible_program_is_never_solved():
             assert not solve(dtype(cost * np.eye(2)), dtype(turned)).ok.any()
 
 
+def test_data_of_mixed_sizes_give_the_answer_or_none():
+    def disc(ub, soft):
+        rows = {"G": [[1, 0]], "h": [0.28], "soft": soft, "lb": 0, "ub": ub}
+        return cx.socp([-3, -4], soc=[(np.eye(2), 0, 0, 1)], **rows)
+
+    def logarithm(t):
+        return cx.conic(
+            None, [-1], [[-1], [0], [0]], jnp.append(np.float32([0, 1]), t), [cones.Exponential()]
+        )
+
+    sizes, ten = np.float32([10, 1e4, 1e6, 1e9]), np.full(4, 10, np.float32)
+    for found, wanted in (
+        (jax.vmap(disc)(sizes, ten), np.full(4, -4.68)),
+        (jax.vmap(disc)(ten, sizes), np.full(4, -4.68)),
+        (jax.vmap(logarithm)(sizes), -np.log(sizes)),
+    ):
+        assert found.ok[0]
+        assert set(names(found)) <= {"SOLVED", "NOT_CONVERGED"}
+        assert_allclose(found.value[found.ok], wanted[found.ok], rtol=2e-3)
+
+
 def test_sdp_statuses_blocks_and_warm_starts():
     def solve(C, trace, init=None):
         A = [[scipy.sparse.eye_array(2), [1, 0], np.zeros((2, 2))]]

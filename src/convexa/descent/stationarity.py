@@ -85,6 +85,7 @@ def judge(
             overall <= tol, _is_drowned, (region, x, g, Hx, tol), jnp.bool(False), together=True
         )
         overall = jnp.where(hidden, 1, overall)
+        measured &= ~hidden
     bent = where_needed(
         promising, _bends, (problem, x, g, Hx, movable), jnp.bool(False), together=True
     )
@@ -93,7 +94,7 @@ def judge(
     rounding = _NOISES * where_needed(
         measured, _rounding_error, (problem, balance), jnp.zeros_like(x), together=True
     )
-    overall = jnp.where(size <= norm(rounding), jnp.minimum(overall, eps), overall)
+    overall = jnp.where(measured & (size <= norm(rounding)), jnp.minimum(overall, eps), overall)
     own = jnp.where(jnp.abs(r) <= rounding, 0, own)
 
     allowed = jnp.where(stalled, tol, _NEGLIGIBLE * tol)

@@ -163,7 +163,6 @@ def differentiable(
         value = optimal_value(_lagrangian, value, root, inputs, context)
     return (
         x * scaling.column,
-        s / scaling.row,
         z * (scaling.row / scaling.cost),
         value / scaling.cost,
     )

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from convexa.core.dense import epsilon, inner, largest
 from convexa.core.inputs import default_tol
+from convexa.programs.cones.base import Curved
+from convexa.programs.cones.nonsymmetric import Nonsymmetric
 from convexa.programs.conic.product import Cones
 from convexa.programs.optimality import rounding
 from convexa.programs.problem import Problem
@@ -62,18 +64,24 @@ def judge(
         return largest(error / (constant + jnp.minimum(shared, most) + floor))
 
     row_terms = jnp.where(problem.live, problem.C.row_terms(x), 0)
+    column_terms = problem.curvature_terms(x) + problem.C.column_terms(z)
     rows = relative(excess, cones.pooled(jnp.abs(problem.b)), cones.pooled(row_terms))
-    columns = relative(
-        gradient, jnp.abs(problem.q), problem.curvature_terms(x) + problem.C.column_terms(z)
+    columns = relative(gradient, jnp.abs(problem.q), column_terms)
+    alone = jnp.maximum(
+        _alone(excess, *(_by_magnitude(cones, part) for part in (jnp.abs(problem.b), row_terms))),
+        _alone(gradient, jnp.abs(problem.q), column_terms),
     )
     cost, prices = problem.q * x, problem.b * z
     value = jnp.abs(jnp.sum(cost)) + inner(x, problem.curvature(x))
     terms = jnp.sum(jnp.abs(cost)) + jnp.sum(jnp.abs(prices))
+    open_gap = jnp.where((gap == 0) | (largest(problem.q) == 0), 0, jnp.abs(gap) / (value + terms))
     gap = jnp.abs(gap) + jnp.abs(inner(x, gradient) - inner(z, excess))
     scale = value + (_SHARED + allowance) * jnp.minimum(terms, most) + floor
     noise = rounding(x) / default_tol(x.dtype) * inner(jnp.abs(s), jnp.abs(z))
     gap /= scale + jnp.minimum(noise, _MOST_FORGIVEN * scale)
-    residual = jnp.maximum(jnp.maximum(rows, columns), gap)
+    residual = jnp.max(
+        jnp.stack([rows, columns, gap, jnp.maximum(alone, open_gap) * _alone_share(x)])
+    )
     # A cone's boundary is curved, so an error of ε can hide an infeasibility from an x of size 1/ε.
     hidden = jnp.maximum(
         largest(excess * _SHARED) * largest(x), largest(gradient * _SHARED) * largest(z)
@@ -81,6 +89,24 @@ def judge(
     return Candidate(
         x, s, z, jnp.where(((hidden < 1e-3) | settled) & ~jnp.isnan(residual), residual, jnp.inf)
     )
+
+
+def _alone_share(x: jax.Array) -> float:
+    """Units are a guess, so each equation is also held to its own terms: to 1e-3, or 1e-4."""
+    return 1e-2 if x.dtype.itemsize == 4 else 1e-4
+
+
+def _alone(error: jax.Array, constant: jax.Array, terms: jax.Array) -> jax.Array:
+    return largest(jnp.where(constant > 0, error / (constant + terms), 0))
+
+
+def _by_magnitude(cones: Cones, sizes: jax.Array) -> jax.Array:
+    """A symmetric cone mixes its rows. In the others, a small row matters on its own."""
+
+    def shared(cone: Curved, v: jax.Array) -> jax.Array:
+        return v if isinstance(cone, Nonsymmetric) else jnp.full_like(v, largest(v))
+
+    return cones.map(sizes, shared, cones.groups, sizes)
 
 
 def infeasibility(problem: Problem, z: jax.Array) -> jax.Array:

@@ -161,7 +161,9 @@ def follow(
             for pair in ((Proof(point.z, point.x), found.proof), (defects, found.defects))
         )
         # A rough proof will do once further steps have had their chance to improve it.
-        sound = jnp.where(going | spent, eps**0.6, eps**0.4)
+        # A far-off solution looks like a proof too, until τ stops vanishing.
+        sound = jnp.where(going | spent, eps / 16, eps**0.4)
+        sound = jnp.where(point.tau < eps**0.5 * point.kappa, sound, -1)
         status = first_status(
             (best.residual <= tol, Status.SOLVED),
             (defects.weights <= sound, Status.INFEASIBLE),

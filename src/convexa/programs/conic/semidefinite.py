@@ -10,7 +10,7 @@ import numpy as np
 
 from convexa.core import inputs
 from convexa.core.control import vary_alike
-from convexa.core.dense import inner
+from convexa.core.dense import dot, inner
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import Array
 from convexa.core.slopes import with_slope
@@ -205,10 +205,10 @@ def _solve(
     data, limits = vary_alike((Data(None, b, G[:0], b[:0], G, C, None, None, None, offset), limits))
     fault = jnp.where(jnp.all(jnp.isfinite(C)), RUNNING, Status.INVALID_INPUT.value)
     outcome, log = run(data, cones, warm, limits, settings, dualised=True, fault=fault)
-    y, S, X, negated = differentiable(data, cones, limits.mu, outcome)
+    y, X, negated = differentiable(data, cones, limits.mu, outcome)
     value = inner(finite_part(C), X)
     value = with_slope(value, -negated) if limits.mu is None else value
-    found = report((X, value, (y, S)), offset, outcome, log)
+    found = report((X, value, (y, finite_part(C) - dot(finite_part(G), y))), offset, outcome, log)
 
     (weights, ray), history = found.certificate, found.history
     if history is not None and history.x is not None:

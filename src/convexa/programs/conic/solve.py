@@ -95,5 +95,5 @@ def solve(data: Data, cones: Cones, warm: Any, limits: Limits, settings: Setting
     """The solution, whose `dual` has one entry for each row of the standard form."""
     data, cones, limits = vary_alike((data, cones, limits))
     outcome, log = run(data, cones, warm, limits, settings)
-    x, _, z, value = differentiable(data, cones, limits.mu, outcome)
+    x, z, value = differentiable(data, cones, limits.mu, outcome)
     return report((x, value, z), data.offset, outcome, log)
