@@ -1,1 +1,0 @@
-"""The interior-point engine for programs with curved cones, and their front ends."""
