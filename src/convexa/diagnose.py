@@ -193,8 +193,9 @@ def _search(
         y = jnp.where((number % 2 == 0) & jnp.isfinite(room), x + room * steered, y)
         return x, x + (y - x) * 0.25 ** (number // 2 % 3).astype(x.dtype)
 
-    def violation(number: jax.Array) -> jax.Array:
+    def violation(number: jax.Array, trim: jax.Array | float = 0.0) -> jax.Array:
         x, y = pair(number)
+        x, y = x + trim * (y - x), y - trim * (y - x)
         start, end, move = problem.at(x), problem.at(y), y - x
         sizes = jnp.abs(start.value) + jnp.abs(end.value)
         sizes += inner(jnp.abs(start.gradient) + jnp.abs(end.gradient), jnp.abs(x) + jnp.abs(y))
@@ -227,7 +228,12 @@ def _search(
         violation, jnp.arange(samples, dtype=jnp.int32), batch_size=min(samples, 32)
     )
     violations, numbers = lax.top_k(violations, min(samples, 16))
-    violations = jnp.where(violations > jax.vmap(rounding)(numbers), violations, 0)
+    # A real violation outlasts a slight shortening of the chord, and a stray rounding does not.
+    trims = jnp.linspace(0.004, 0.04, 8, dtype=lb.dtype)
+    lasting = lax.map(
+        lambda number: jnp.min(jax.vmap(violation, (None, 0))(number, trims)), numbers
+    )
+    violations = jnp.where(lasting > jax.vmap(rounding)(numbers), violations, 0)
     worst = jnp.argmax(violations)
     found = violations[worst] > 0
     return Witness(

@@ -144,13 +144,18 @@ def test_a_schedule_and_a_metric_give_their_textbook_iterates():
         x = x - float(schedule(k)) * M @ hessian(30.0) @ (x - CENTRE)
     assert found.status == cx.Status.MAX_ITER
     assert_allclose(found.x, x, atol=1e-6)
-    whitened = cx.accelerated_gradient(bowl, START, args=(1e6,), M=np.linalg.inv(hessian(1e6)))
-    assert whitened.iterations < 10
+    whitened = cx.accelerated_gradient(
+        bowl, START, args=(1e6,), step=1, M=np.linalg.inv(hessian(1e6))
+    )
+    assert whitened.iterations < 6
     assert_allclose(whitened.x, CENTRE, atol=1e-7)
 
 
 def test_coordinate_descent():
-    A, b = RNG.normal(size=(30, N)) * np.logspace(0, 1, N), RNG.normal(size=30)
+    A, b = (
+        np.random.default_rng(1).normal(size=(30, N)) * np.logspace(0, 1, N),
+        np.random.default_rng(2).normal(size=30),
+    )
     H, f = A.T @ A, cx.SquaredError(A, b)
     gauss_seidel = np.linalg.solve(np.tril(H), A.T @ b)
     for objective, options in ((f, {}), (f.__call__, {}), (f.__call__, {"smoothness": np.diag(H)})):
@@ -193,7 +198,7 @@ def test_the_default_step_needs_no_constants():
 
 def test_regret():
     rounds = 400
-    costs = RNG.normal(size=(rounds, N)) + 0.3
+    costs = np.random.default_rng(3).normal(size=(rounds, N)) + 0.3
     costs /= np.linalg.norm(costs, axis=1, keepdims=True)
     options = {"step": rounds**-0.5, "project": cx.project.ball}
     run = cx.online_gradient_descent(jnp.dot, np.zeros(N), costs, **options)
@@ -241,7 +246,7 @@ def test_sgd_sees_each_example_once_an_epoch_and_matches_optax():
     def f(x, rows):
         return jnp.mean((rows @ x["w"] + x["b"] - 1) ** 2)
 
-    rows, x, state = RNG.normal(size=(5, 2)), start, optimiser.init(start)
+    rows, x, state = np.random.default_rng(4).normal(size=(5, 2)), start, optimiser.init(start)
     for _ in range(7):
         change, state = optimiser.update(jax.grad(f)(x, rows), state)
         x = optax.apply_updates(x, change)

@@ -9,8 +9,6 @@ from numpy.testing import assert_allclose
 import convexa as cx
 from convexa import Status
 
-RNG = np.random.default_rng(0)
-
 
 def names(solution):
     return [Status(status).name for status in solution.status]
@@ -37,7 +35,7 @@ def test_entropy_over_the_simplex_is_a_softmax_in_float32():
 
         return cx.minimize(f, jnp.ones(5, scores.dtype), A=np.ones((1, 5)), b=[1], lb=0).x
 
-    scores = np.float32(2 * RNG.normal(size=(20, 5)))
+    scores = np.float32(2 * np.random.default_rng(1).normal(size=(20, 5)))
     found, slope = jax.jit(lambda s: jax.jvp(jax.vmap(argmin), (s,), (s,)))(scores)
     wanted = jax.jvp(jax.nn.softmax, (scores,), (scores,))
     assert_allclose([found, slope], wanted, atol=2e-5)
@@ -45,7 +43,7 @@ def test_entropy_over_the_simplex_is_a_softmax_in_float32():
 
 def test_enclosing_balls_of_awkward_sets():
     line, circle = np.linspace(-1, 1, 500), np.linspace(0, 2 * np.pi, 500)
-    cloud = RNG.normal(size=(500, 2))
+    cloud = np.random.default_rng(2).normal(size=(500, 2))
     sets = [
         np.ones((500, 2)),
         np.outer(line, [3, 4]) + 1e6,
