@@ -10,9 +10,11 @@ import jax
 import numpy as np
 
 from benchmarks.harness import Run
-from benchmarks.workloads import descent, linalg, programs, sets
+from benchmarks.workloads import cones, descent, linalg, programs, sets
 
-WORKLOADS = programs.WORKLOADS | linalg.WORKLOADS | sets.WORKLOADS | descent.WORKLOADS
+WORKLOADS = (
+    programs.WORKLOADS | linalg.WORKLOADS | sets.WORKLOADS | descent.WORKLOADS | cones.WORKLOADS
+)
 
 
 def main() -> None:

@@ -174,6 +174,43 @@ def _soft_threshold(data):
     return {"prox": lambda x, step: cx.prox.l1(x, 3 * step * data["weight"])}
 
 
+_SOC = _arrays(
+    F=[[1, 0, 0.2, 0], [0, 1, 0, 0.3], [0.1, 0, 1, 1]], g=[0.1, 0, 0], d=[0, 0.1, 0, 0], e=0.9
+)
+_ROOT = _arrays(root=_SOC["F"][:2], slope=[0.1, 0, 0.2, 0.1], r=-0.7)
+_MIX = [cx.cones.PSD(2), cx.cones.Zero(1), cx.cones.Exponential(), cx.cones.Power(0.4)]
+_MIXED = _arrays(
+    q=[1, 0.5, 1, -1],
+    A=-np.eye(4)[[0, 1, 2, 1, 3, 1, 0, 0, 2, 3]]
+    * np.array([1, 1, 1, 1, 2, 0.1, 1, 1, 1, 1.5])[:, None],
+    b=[-1, 0.5, -1, -0.5, -0.5, 1, 0, 0, 0, 0],
+    alpha=0.4,
+)
+_SDP = _arrays(C=_SYSTEM["A"], A=[np.eye(3), np.diag([1, -1, 0.5])], b=[1, 0.2])
+
+
+def _without(data, *names):
+    return {name: part for name, part in data.items() if name not in names}
+
+
+def _socp(data):
+    return cx.socp(soc=[tuple(data[name] for name in _SOC)], **_without(data, *_SOC))
+
+
+def _qcqp(data):
+    root = jnp.nan_to_num(data["root"])
+    return cx.qcqp(quad=[(root.T @ root, data["slope"], data["r"])], **_without(data, *_ROOT))
+
+
+def _conic(data):
+    return cx.conic(
+        None,
+        cones=[*_MIX[:-1], cx.cones.Power(data["alpha"])],
+        tol=1e-12,
+        **_without(data, "alpha"),
+    )
+
+
 def _constrained(data):
     def ineq(x, data):
         return {"ball": jnp.sum(x**2) - data["weight"], "slack": x[0] - 9}
@@ -183,6 +220,12 @@ def _constrained(data):
 
 
 SOLVERS = [
+    Solver("socp", _socp, _LP | _SOC, _infeasible, whole=True),
+    Solver("qcqp", _qcqp, _QP | _ROOT | _arrays(soft=[0.3, 2]), _infeasible),
+    Solver("qcqp-smooth", _qcqp, _QP | _ROOT | _arrays(smooth=0.3), _infeasible),
+    Solver("sdp", lambda data: cx.sdp(**data, tol=1e-12), _SDP, _negated("b")),
+    Solver("conic", _conic, _MIXED, _negated("alpha")),
+    Solver("conic-smooth", _conic, _MIXED | _arrays(smooth=0.2), _negated("alpha")),
     Solver("minimize-constrained", _constrained, _BOWL, _negated("weight")),
     Solver(
         "enclosing_ball",

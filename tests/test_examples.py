@@ -66,6 +66,23 @@ def test_tuned_penalties_find_the_useless_features(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_portfolio_layer_learns_within_its_cap(tmp_path):
+    output = run("learn_portfolio.py", tmp_path, "--steps=30")
+    before, after = map(float, re.search(r"return (\S+)% -> (\S+)%", output).groups())
+    risk, cap = map(float, re.search(r"risk (\S+)% of (\S+)%", output).groups())
+    assert after > before + 0.5
+    assert risk <= cap
+
+
+@pytest.mark.slow
+def test_the_cut_lies_under_its_relaxation(tmp_path):
+    output = run("max_cut.py", tmp_path, "--nodes=12")
+    bound, cut, predicted, measured = map(float, re.findall(r"\d+\.\d+", output))
+    assert 0.878 * bound < cut <= bound
+    assert_allclose(predicted, measured, rtol=0.05)
+
+
+@pytest.mark.slow
 def test_the_ball_shrinks_along_its_gradient(tmp_path):
     output = run("enclose_points.py", tmp_path, "--points=2000")
     before, after = map(float, re.search(r"radius (\S+) -> (\S+)", output).groups())

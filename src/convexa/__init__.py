@@ -1,6 +1,6 @@
 """Exact, batched, differentiable convex solvers in pure JAX."""
 
-from convexa import bounds, diagnose, plot, project, prox
+from convexa import bounds, cones, diagnose, plot, project, prox
 from convexa.core.operators import Operator, operator
 from convexa.core.solution import Dual, History, Solution, SolverError
 from convexa.core.status import Status
@@ -22,6 +22,10 @@ from convexa.linalg.reflectors import householder, qr
 from convexa.linalg.subspaces import null_space, range_space, rank
 from convexa.minimization import minimize
 from convexa.programs.ball import enclosing_ball
+from convexa.programs.conic.general import conic
+from convexa.programs.conic.quadratic import qcqp
+from convexa.programs.conic.second_order import socp
+from convexa.programs.conic.semidefinite import sdp
 from convexa.programs.data import Certificate
 from convexa.programs.front import lp, qp
 from convexa.sets.quadric import linear_over_ellipsoid, trust_region
@@ -39,6 +43,8 @@ __all__ = [
     "bounds",
     "cg",
     "chebyshev",
+    "cones",
+    "conic",
     "coordinate_descent",
     "diagnose",
     "enclosing_ball",
@@ -62,12 +68,15 @@ __all__ = [
     "precondition",
     "project",
     "prox",
+    "qcqp",
     "qp",
     "qr",
     "range_space",
     "rank",
     "richardson",
+    "sdp",
     "sgd",
+    "socp",
     "steepest_descent",
     "subgradient",
     "trust_region",

@@ -85,6 +85,16 @@ def by_operator(function: Callable[..., T], *, singly: bool) -> Callable[..., T]
     return _with_layout(function, layout)
 
 
+def by_data(function: Callable[..., T], *, singly: bool) -> Callable[..., T]:
+    """`function`, whose `vmap` on a CPU goes in chunks, or singly, whatever the batch shares."""
+    return _with_layout(
+        function,
+        lambda size, batched, *args: (_map if singly else _map_chunks)(
+            function, size, batched, args
+        ),
+    )
+
+
 def where_needed(
     needed: jax.Array,
     function: Callable[[Any], T],

@@ -39,11 +39,16 @@ def complementarity(model: ConicModel, point: Iterate) -> jax.Array:
 
 
 class Step(NamedTuple):
-    """A direction and how far to follow it. `vanishing` marks the slacks that tend to zero."""
+    """A direction and how far to follow it.
+
+    `vanishing` marks the slacks that tend to zero. A full step leaves the share `left` of each
+    residual.
+    """
 
     direction: Iterate
     length: jax.Array
     vanishing: jax.Array
+    left: jax.Array
 
     def taken_from(self, point: Iterate) -> Iterate:
         """The next point."""
@@ -88,7 +93,12 @@ def step(model: ConicModel, point: Iterate, centre: jax.Array | None = None) -> 
         length = jnp.minimum(1, jnp.where(corrector > 0, to_boundary * longest, longest))
         # Tapia's indicator: of slack and multiplier, the predictor shrinks the doomed one faster.
         vanishing = jnp.where(corrector > 0, before.vanishing, ds * z <= dz * s)
-        return Step(Iterate(dx, ds, dz, dtau, dkappa), length, vanishing)
+        return Step(
+            Iterate(dx, ds, dz, dtau, dkappa),
+            length,
+            vanishing,
+            sigma if centre is None else 0 * sigma,
+        )
 
     # The predictor is the corrector to a full step of size zero, so one piece of code serves both.
-    return repeat(2, aim, Step(jax.tree.map(jnp.zeros_like, point), jnp.ones_like(tau), s < 0))
+    return repeat(2, aim, Step(jax.tree.map(jnp.zeros_like, point), jnp.ones_like(tau), s < 0, tau))

@@ -1,0 +1,184 @@
+"""`conic`: a program as a list of cones."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from convexa.core import inputs
+from convexa.core.inputs import Array
+from convexa.core.solution import Solution, with_dtype
+from convexa.core.trees import STATIC, pytree
+from convexa.programs.cones.exponential import Exponential
+from convexa.programs.cones.power import Power
+from convexa.programs.cones.second_order import SecondOrder
+from convexa.programs.cones.semidefinite import PSD
+from convexa.programs.conic.product import Cones
+from convexa.programs.conic.solve import Limits, checked_options, solve
+from convexa.programs.data import Data
+from convexa.programs.solve import Settings
+
+
+@pytree
+class Zero:
+    """k equalities: s = 0."""
+
+    k: int = dataclasses.field(metadata=STATIC)
+
+
+@pytree
+class Nonnegative:
+    """k inequalities: s ≥ 0. An infinite b switches its row off."""
+
+    k: int = dataclasses.field(metadata=STATIC)
+
+
+class _Order(NamedTuple):
+    """The engine's row i is the caller's `source[i]` times `weights[i]`. `place` leads back."""
+
+    source: np.ndarray
+    weights: np.ndarray
+    place: np.ndarray
+
+
+def _own_rows(cone: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a cone's block that the engine reads, and their weights."""
+    if isinstance(cone, Exponential | Power):
+        return np.arange(3), np.ones(3)
+    if not isinstance(cone, Zero | Nonnegative | SecondOrder | PSD):
+        raise TypeError(f"cones must hold cones, such as cx.cones.Nonnegative(2), but has {cone!r}")
+    k = inputs.static_count("a cone's size", cone.k)
+    if not isinstance(cone, PSD):
+        return np.arange(k), np.ones(k)
+    low, high = np.sort(np.indices((k, k)).reshape(2, -1), axis=0)
+    return high * (high + 1) // 2 + low, np.where(low == high, 1, 0.5**0.5)
+
+
+def _arranged(given: Sequence[Any], dtype: Any) -> tuple[_Order, int, Cones]:
+    """Sort the rows: equalities, whose count is returned, inequalities, then cones by kind."""
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"cones must be a list of cones, but is {given!r}")
+    none = (None, np.zeros(0, int), np.zeros(0))
+    kinds: dict[Any, list] = {Zero: [none], Nonnegative: [none]}
+    total = 0
+    for cone in given:
+        rows, weights = _own_rows(cone)
+        linear = Zero if isinstance(cone, Zero) else Nonnegative
+        is_linear = isinstance(cone, Zero | Nonnegative) or len(rows) <= 1
+        kinds.setdefault(linear if is_linear else (type(cone), len(rows)), []).append(
+            (cone, total + rows, weights)
+        )
+        total += rows.max(initial=-1) + 1
+    source, weights = (
+        np.concatenate([entry[i] for kind in kinds.values() for entry in kind]) for i in (1, 2)
+    )
+    equalities, inequalities = (
+        sum(len(entry[1]) for entry in kinds.pop(kind)) for kind in (Zero, Nonnegative)
+    )
+    groups = tuple(_stacked([entry[0] for entry in kind], dtype) for kind in kinds.values())
+    order = _Order(source, weights.astype(dtype), np.unique(source, return_index=True)[1])
+    return (
+        order,
+        equalities,
+        Cones(groups, tuple(map(len, kinds.values())), equalities + inequalities),
+    )
+
+
+def _stacked(cones: list[Any], dtype: Any) -> Any:
+    if not isinstance(cones[0], Power):
+        return cones[0]
+    alphas = inputs.as_array("alpha", [cone.alpha for cone in cones])
+    inputs.require_shape("the power cones' alphas", alphas, (len(cones),), "one number each")
+    if isinstance(alphas, np.ndarray) and not np.all((alphas > 0) & (alphas < 1)):
+        raise ValueError(f"a power cone needs 0 < alpha < 1, but the alphas are {alphas}")
+    return Power(inputs.cast(alphas, dtype))
+
+
+def conic(
+    P: Array | None,
+    q: Array,
+    A: Array,
+    b: Array,
+    cones: Sequence[Any],
+    *,
+    offset: Array = 0,
+    smooth: Array | None = None,
+    method: str = "auto",
+    tol: Array | None = None,
+    max_iter: Array | None = None,
+    init: Solution | Array | None = None,
+    history: int = 0,
+    iterates: bool = False,
+    progress: bool = False,
+) -> Solution:
+    """Solve a cone program. The options are those of `qp`.
+
+        minimise  ½ xᵀPx + qᵀx + offset    subject to  Ax + s = b,  s in the product of the cones
+
+    Args:
+        P: Positive semidefinite, or `None`.
+        cones: `cx.cones.Zero(k)`, `Nonnegative(k)`, `SecondOrder(k)`, `PSD(k)`, `Exponential()` and
+            `Power(alpha)`, in the order of their rows.
+
+    Returns:
+        A `Solution` whose `dual` is the vector z in the dual cones with Px + q + Aᵀz = 0. Its
+        `certificate` has `weights`, such a z with Aᵀz = 0 and bᵀz < 0, or a `ray`.
+
+    Example:
+        >>> A, b = [[0], [0], [-1]], [1, 1, 0]  # The least x with (1, 1, x) in the cone.
+        >>> print(cx.conic(None, [1], A, b, [cx.cones.Exponential()]).x)
+        [2.7183]
+    """
+    given = {"P": P, "q": q, "A": A, "b": b, "offset": offset}
+    arrays, result = inputs.promote(given, ("q", "A", "b", "offset"))
+    q, A, b = arrays["q"], arrays["A"], arrays["b"]
+    n, m = inputs.vector_length("q", q), inputs.vector_length("b", b)
+    if not (n and m):
+        raise ValueError("q or b is empty: a cone program needs a variable and a row")
+    inputs.require_shape("A", A, (m, n), f"to match the {m} entries of b and the {n} of q")
+    inputs.require_shape("offset", arrays["offset"], (), "a single number")
+    if P is not None:
+        inputs.require_shape("P", arrays["P"], (n, n), f"to match the {n} entries of q")
+    order, equalities, product = _arranged(cones, q.dtype)
+    if len(order.place) != m:
+        raise ValueError(
+            f"the cones have {len(order.place)} rows, but b has {m}; PSD(k) takes k(k + 1)/2"
+        )
+    inputs.refuse_past_dense_limit("this program", (len(order.source) + n, n))
+    warm = None
+    if init is not None:
+        x, z = (init.x, init.dual) if isinstance(init, Solution) else (init, None)
+        x = inputs.cast(inputs.as_array("init", x), q.dtype)
+        inputs.require_shape("init", x, (n,), "one entry per variable")
+        warm = (
+            x,
+            inputs.cast(z, q.dtype) if getattr(z, "shape", None) == (m,) else np.zeros(m, q.dtype),
+        )
+    options = checked_options(
+        "conic", (q.dtype, result), smooth, method, tol, max_iter, history, iterates, progress
+    )
+    return _solve(arrays, order, product, warm, *options, equalities)
+
+
+@functools.partial(jax.jit, static_argnames=("settings", "equalities"))
+def _solve(
+    arrays: dict[str, jax.Array],
+    order: _Order,
+    cones: Cones,
+    warm: Any,
+    limits: Limits,
+    settings: Settings,
+    equalities: int,
+) -> Solution:
+    source, weights, place = order
+    A, G = jnp.split(weights[:, None] * arrays["A"][source], [equalities])
+    b, h = jnp.split(weights * arrays["b"][source], [equalities])
+    data = Data(arrays.get("P"), arrays["q"], A, b, G, h, None, None, None, arrays["offset"])
+    found = solve(data, cones, warm and (warm[0], weights * warm[1][source]), limits, settings)
+    proof = found.certificate._replace(weights=(found.certificate.weights / weights)[place])
+    found = dataclasses.replace(found, dual=(found.dual / weights)[place], certificate=proof)
+    return with_dtype(found, settings.dtype)

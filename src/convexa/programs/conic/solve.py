@@ -1,0 +1,99 @@
+"""From a checked cone program to a differentiable `Solution` over its standard form."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from convexa.core import inputs
+from convexa.core.control import vary_alike
+from convexa.core.loop import Log
+from convexa.core.progress import Meter
+from convexa.core.solution import Solution
+from convexa.core.status import RUNNING, Status, first_status, has_answer
+from convexa.programs.conic import engine
+from convexa.programs.conic.derivative import differentiable
+from convexa.programs.conic.product import Cones
+from convexa.programs.data import Data
+from convexa.programs.solve import Settings
+
+
+class Limits(NamedTuple):
+    """The traced options that every front end has."""
+
+    mu: jax.Array | None
+    tol: jax.Array
+    max_iter: jax.Array
+
+
+def checked_options(
+    name: str,
+    dtypes: tuple[Any, Any],
+    smooth: Any,
+    method: str,
+    tol: Any,
+    max_iter: Any,
+    *recording: Any,
+) -> tuple[Limits, Settings]:
+    """`dtypes` are the working one and the result's. The rest say what to record."""
+    (dtype, result), (history, iterates, progress) = dtypes, recording
+    inputs.one_of("method", method, "auto", "interior_point")
+    limits = Limits(
+        inputs.smoothing(smooth, dtype), inputs.tolerance(tol, dtype), inputs.budget(max_iter)
+    )
+    return limits, Settings(
+        name, inputs.static_count("history", history), bool(iterates), bool(progress), result
+    )
+
+
+def run(
+    data: Data,
+    cones: Cones,
+    warm: Any,
+    limits: Limits,
+    settings: Settings,
+    *,
+    dualised: bool = False,
+    fault: Any = RUNNING,
+) -> tuple[engine.Outcome, Log]:
+    """The engine's outcome, with no derivative. `warm` is x and the multipliers."""
+    for alpha in jax.tree.leaves(cones):
+        fault = first_status(
+            (~jnp.all((alpha > 0) & (alpha < 1)), Status.INVALID_INPUT), otherwise=fault
+        )
+    options = engine.Options(
+        limits.mu, warm, limits.tol, limits.max_iter, jnp.asarray(fault, jnp.int32)
+    )
+    meter = Meter(settings.method) if settings.progress else None
+    log = Log.start(data.h if dualised else data.q, settings.history, settings.iterates, meter)
+    outcome, log = engine.solve(
+        *vary_alike(lax.stop_gradient((data, cones, options, log))), dualised
+    )
+    if meter is not None:
+        meter.close(outcome.point.residual)
+    return outcome, log
+
+
+def report(
+    answer: tuple[jax.Array, jax.Array, Any], offset: jax.Array, outcome: engine.Outcome, log: Log
+) -> Solution:
+    """The `Solution` with this x, value and dual, and the proof by rows."""
+    x, value, dual = answer
+    answer = jax.tree.map(
+        lambda part: jnp.where(has_answer(outcome.status), part, jnp.nan), (x, value + offset, dual)
+    )
+    history = log.history and log.history._replace(
+        value=log.history.value + lax.stop_gradient(offset)
+    )
+    last = outcome.point.x * outcome.scaling.column
+    figures = (outcome.status, log.iterations, outcome.point.residual, last, outcome.proof, history)
+    return Solution(answer[0], answer[1], answer[2], *figures)
+
+
+def solve(data: Data, cones: Cones, warm: Any, limits: Limits, settings: Settings) -> Solution:
+    """The solution, whose `dual` has one entry for each row of the standard form."""
+    data, cones, limits = vary_alike((data, cones, limits))
+    outcome, log = run(data, cones, warm, limits, settings)
+    x, z, value = differentiable(data, cones, limits.mu, outcome)
+    return report((x, value, z), data.offset, outcome, log)
