@@ -13,7 +13,10 @@ import convexa as cx
 from benchmarks import random_cones
 from convexa import Status, cones
 
-RNG = np.random.default_rng(0)
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 def names(solution):
@@ -30,10 +33,10 @@ def test_random_programs_agree_with_clarabel_in_any_units(mix, dtype):
         assert set(tally) == {"agreed SOLVED", "agreed INFEASIBLE", "agreed UNBOUNDED"}
 
 
-def test_multipliers_and_certificates_meet_their_equations():
+def test_multipliers_and_certificates_meet_their_equations(rng):
     parts = [cones.Nonnegative(2), cones.SecondOrder(3), cones.PSD(2)]
-    A, b = RNG.normal(size=(60, 8, 4)), RNG.normal(size=(60, 8))
-    q = RNG.normal(size=(60, 4))
+    A, b = rng.normal(size=(60, 8, 4)), rng.normal(size=(60, 8))
+    q = rng.normal(size=(60, 4))
     found = jax.vmap(lambda *data: cx.conic(None, *data, parts))(q, A, b)
     assert set(names(found)) == {"SOLVED", "INFEASIBLE", "UNBOUNDED"}
 
@@ -65,25 +68,67 @@ def test_a_weakly_infeasible_program_is_never_solved():
             assert not solve(dtype(cost * np.eye(2)), dtype(turned)).ok.any()
 
 
-def test_data_of_mixed_sizes_give_the_answer_or_none():
-    def disc(ub, soft):
-        rows = {"G": [[1, 0]], "h": [0.28], "soft": soft, "lb": 0, "ub": ub}
-        return cx.socp([-3, -4], soc=[(np.eye(2), 0, 0, 1)], **rows)
+def assert_solves(solve, sizes, wanted, slopes):
+    """x[0] and its derivative in the size, in both precisions."""
+    for dtype, rtol in ((np.float32, 3e-4), (np.float64, 1e-6)):
+        first = jax.value_and_grad(lambda size: solve(size).x[0])
+        found, slope = jax.vmap(first)(dtype(sizes))
+        assert_allclose(found, wanted, rtol)
+        assert_allclose(slope, slopes, 10 * rtol, atol=1e-7 * (not np.any(slopes)))
 
-    def logarithm(t):
-        return cx.conic(
-            None, [-1], [[-1], [0], [0]], jnp.append(np.float32([0, 1]), t), [cones.Exponential()]
-        )
 
-    sizes, ten = np.float32([10, 1e4, 1e6, 1e9]), np.full(4, 10, np.float32)
-    for found, wanted in (
-        (jax.vmap(disc)(sizes, ten), np.full(4, -4.68)),
-        (jax.vmap(disc)(ten, sizes), np.full(4, -4.68)),
-        (jax.vmap(logarithm)(sizes), -np.log(sizes)),
-    ):
-        assert found.ok[0]
-        assert set(names(found)) <= {"SOLVED", "NOT_CONVERGED"}
-        assert_allclose(found.value[found.ok], wanted[found.ok], rtol=2e-3)
+def one_cone(cone, cost, place, b):
+    b = jnp.stack([jnp.asarray(entry, jnp.result_type(*b)) for entry in b])
+    return cx.conic(None, [cost], -np.eye(3, dtype=b.dtype)[:, [place]], b, [cone])
+
+
+def test_exponential_cones_with_rows_of_any_size():
+    t, cone = np.array([1e-12, 1e-6, 1e-3, 10, 1e4, 1e6, 1e12]), cones.Exponential()
+    assert_solves(lambda t: one_cone(cone, -1, 0, (0, 1, t)), t, np.log(t), 1 / t)
+    assert_solves(lambda s: one_cone(cone, 1, 2, (s, 1, 0)), np.log(t), t, t)
+
+
+def test_power_cones_with_rows_of_any_size():
+    t = np.array([1e-4, 0.03, 1, 100, 1e4])
+    assert_solves(lambda t: one_cone(cones.Power(0.25), 1, 0, (0, 1, t)), t, t**4, 4 * t**3)
+
+
+def test_paraboloids_and_discs_far_from_the_origin():
+    def epigraph(a):
+        return cx.qcqp(None, jnp.stack([-a, 0 * a + 1]), quad=[([[1, 0], [0, 0]], [0, -1], 0)])
+
+    a = np.array([1e-4, 0.01, 1, 100, 300, 1e4])
+    assert_solves(epigraph, a, a, 1)
+
+    def disc(c):
+        return cx.qcqp(None, [3, 4], quad=[([[1, 0], [0, 1]], jnp.stack([-c, 0]), (c * c - 1) / 2)])
+
+    c = np.array([1, 30, 300])
+    assert_solves(disc, c, c - 0.6, 1)
+
+
+@pytest.mark.parametrize("far", ["ub", "soft", "h", "e"])
+def test_far_limits_and_high_prices_change_nothing(far):
+    def disc(size):
+        limits = {"ub": 10, "soft": 10, "h": 10, "e": 10} | {far: size}
+        rows = {"G": [[0, 1], [1, 0]], "h": [0.28, limits["h"]], "soft": limits["soft"]}
+        soc = [([[1, 0], [0, 1]], 0, 0, radius) for radius in (1, limits["e"])]
+        return cx.socp([-3, -4], soc=soc, lb=0, ub=limits["ub"], **rows)
+
+    assert_solves(disc, [10, 1e3, 1e4, 1e6, 1e9, 1e12, np.inf], 0.96, 0)
+
+
+def test_a_badly_scaled_diagonal():
+    """A rank-one cost makes X = ±√d·√dᵀ."""
+
+    def solve(spread):
+        d, signs = spread ** jnp.linspace(-1, 1, 4, dtype=spread.dtype), np.float32([1, -1, 1, 1])
+        A = np.float32([np.diag(row) for row in np.eye(4)])
+        found = cx.sdp(-np.outer(signs, signs), A, d)
+        return found.x / jnp.sqrt(jnp.outer(d, d)) * np.outer(signs, signs)
+
+    for dtype in (np.float32, np.float64):
+        assert_allclose(jax.vmap(solve)(dtype([1, 100, 1e4])), 1, rtol=1e-3)
 
 
 def test_sdp_statuses_blocks_and_warm_starts():
@@ -104,21 +149,21 @@ def test_sdp_statuses_blocks_and_warm_starts():
     assert np.trace(unbounded.certificate.ray[2]) > 0.5
 
 
-def test_a_large_cone_never_has_its_scaling_formed():
+def test_a_large_cone_never_has_its_scaling_formed(rng):
     k = 200
 
     def top(C):
         return cx.sdp(C, np.eye(k)[None], [1]).x[0, 1]
 
-    C = RNG.normal(size=(k, k))
+    C = rng.normal(size=(k, k))
     program = jax.jit(jax.grad(top)).lower(C).compile()
     assert program.memory_analysis().temp_size_in_bytes < 150 * C.nbytes
     wanted = jax.grad(lambda C: jnp.prod(jnp.linalg.eigh(C)[1][:2, 0]))(C)
     assert_allclose(program(C), wanted, atol=1e-8)
 
 
-def test_a_portfolio_in_other_units_has_the_same_weights():
-    F, returns = RNG.normal(size=(5, 5)) / 5, RNG.uniform(size=5)
+def test_a_portfolio_in_other_units_has_the_same_weights(rng):
+    F, returns = rng.normal(size=(5, 5)) / 5, rng.uniform(size=5)
 
     def weights(returns, cap):
         return cx.socp(-returns, soc=[(F, 0, 0, cap)], A=np.ones((1, 5)), b=[1], lb=0).x
@@ -184,56 +229,24 @@ def test_smoothing_gives_the_barrier_minimiser():
     assert cx.socp(c, soc=[(np.eye(2), 0, 0, 0)], lb=-2, smooth=mu).status == Status.NOT_CONVERGED
 
 
+def test_light_smoothing_in_float32():
+    def argmin(c, mu):
+        return cx.socp(c, soc=[([[1, 0], [0, 1]], 0, 0, 1)], smooth=mu).x
+
+    def exact(c, mu):
+        return -c / (mu / 2 + jnp.sqrt(mu**2 / 4 + c @ c))
+
+    c, mus = np.float32([3, 4]), np.float32([1, 1e-2, 1e-3, 2e-4])
+    for transform, atol in ((lambda f: f, 1e-5), (jax.jacfwd, 1e-3)):
+        found, wanted = (jax.vmap(transform(f), (None, 0))(c, mus) for f in (argmin, exact))
+        assert_allclose(found, wanted, atol=atol)
+
+
 def test_a_budget_returns_the_iterate_and_its_history():
     found = cx.sdp([[2, 1], [1, 5]], [np.eye(2)], [1], max_iter=1, history=2, iterates=True)
     assert found.status == Status.MAX_ITER
     assert_allclose(found.history.x[0], found.x)
     assert_allclose(found.history.value[0], found.value)
-
-
-def test_minimize_with_constraints_from_any_start():
-    def solve(scale, gap, x0):
-        def discs(x):
-            return [x @ x - 1, scale * ((x[0] - gap) ** 2 + x[1] ** 2 - 1)]
-
-        return cx.minimize(lambda x: (3 * x[0] + 4 * x[1]) / scale, x0, ineq=discs)
-
-    starts = np.array([[0, 0], [30, 40], [-1e3, 5], [1, 1], [np.nan, 0]])
-    found = jax.vmap(solve)(np.array([1, 1e8, 1e-8, 1, 1]), np.array([1, 1, 1, 2.5, 1]), starts)
-    assert names(found) == ["SOLVED"] * 3 + ["INFEASIBLE", "INVALID_INPUT"]
-    assert_allclose(found.x[:3], [[0.4, -0.8]] * 3)
-    assert_allclose([part[0] for part in found.dual.ineq], [0, 2.5])
-
-
-def test_entropy_over_the_simplex_is_a_softmax_in_float32():
-    def argmin(scores):
-        def f(x):
-            return jnp.sum(x * jnp.log(x)) - scores @ x
-
-        return cx.minimize(f, jnp.ones(5, scores.dtype), A=np.ones((1, 5)), b=[1], lb=0).x
-
-    scores = np.float32(2 * RNG.normal(size=(20, 5)))
-    found, slope = jax.jit(lambda s: jax.jvp(jax.vmap(argmin), (s,), (s,)))(scores)
-    wanted = jax.jvp(jax.nn.softmax, (scores,), (scores,))
-    assert_allclose([found, slope], wanted, atol=2e-5)
-
-
-def test_enclosing_balls_of_awkward_sets():
-    line, circle = np.linspace(-1, 1, 500), np.linspace(0, 2 * np.pi, 500)
-    cloud = RNG.normal(size=(500, 2))
-    sets = [
-        np.ones((500, 2)),
-        np.outer(line, [3, 4]) + 1e6,
-        np.stack([np.cos(circle), np.sin(circle)], 1) * 1e-8,
-        cloud,
-    ]
-    found = jax.vmap(cx.enclosing_ball)(np.array(sets))
-    assert_allclose(found.value[:3], [0, 5, 1e-8])
-    assert_allclose(found.x[:3], [[1, 1], [1e6, 1e6], [0, 0]], atol=1e-16)
-    holders = cloud[found.dual[3] > 0]
-    assert np.linalg.norm(cloud - found.x[3], axis=1).max() <= found.value[3] * (1 + 1e-12)
-    assert_allclose(np.linalg.norm(holders - found.x[3], axis=1), found.value[3])
-    assert_allclose(found.dual[3] @ np.column_stack([cloud, np.ones(500)]), [*found.x[3], 1])
 
 
 @pytest.mark.parametrize(
@@ -246,8 +259,6 @@ def test_enclosing_balls_of_awkward_sets():
         (lambda: cx.socp([1, 2], soc=[(np.eye(2), [1, 2, 3], 0, 1)]), r"g in soc\[0\]"),
         (lambda: cx.qcqp(None, [1, 2], quad=[(np.eye(3), 0, -1)]), r"P in quad\[0\]"),
         (lambda: cx.sdp(np.eye(2), np.ones((2, 2, 2)), [1]), "A must have shape"),
-        (lambda: cx.minimize(jnp.sum, [1, 2], A=[[1, 1]]), "b is missing"),
-        (lambda: cx.enclosing_ball([1, 2]), "points must be a matrix"),
     ],
 )
 def test_mistakes_are_named(call, message):

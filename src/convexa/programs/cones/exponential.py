@@ -15,6 +15,14 @@ class Exponential(Nonsymmetric):
     def centre(self, like: jax.Array) -> jax.Array:
         return jnp.array([-0.827838399065679, 0.805102001584795, 1.290927709856958], like.dtype)
 
+    def tilted(self, sizes: jax.Array, s: jax.Array) -> jax.Array:
+        k = sizes[2] / sizes[1]
+        return jnp.stack([s[0] - jnp.log(k) * s[1], s[1], s[2] / k])
+
+    def pulled(self, sizes: jax.Array, z: jax.Array) -> jax.Array:
+        k = sizes[2] / sizes[1]
+        return jnp.stack([z[0], z[1] - jnp.log(k) * z[0], z[2] / k])
+
     def barrier(self, s: jax.Array) -> jax.Array:
         x, y, z = s
         return -jnp.log(y * jnp.log(z / y) - x) - jnp.log(y) - jnp.log(z)

@@ -39,6 +39,9 @@ class Nonsymmetric:
         """The nearest point of the cone."""
         raise NotImplementedError
 
+    def sides(self, v: jax.Array) -> jax.Array:
+        return v
+
     def onto_dual(self, v: jax.Array) -> jax.Array:
         return v + self.project(-v)
 

@@ -25,6 +25,11 @@ class Power(Nonsymmetric):
     def centre(self, like: jax.Array) -> jax.Array:
         return jnp.pad(jnp.sqrt(1 + self._weights), (0, 1))
 
+    def tilted(self, sizes: jax.Array, s: jax.Array) -> jax.Array:
+        return s / jnp.append(sizes[:2], self._mean(sizes[:2]))
+
+    pulled = tilted
+
     def barrier(self, s: jax.Array) -> jax.Array:
         mean, walls = self._mean(s[:2]), jnp.sum((1 - self._weights) * jnp.log(s[:2]))
         return -jnp.log(mean - s[2]) - jnp.log(mean + s[2]) - walls

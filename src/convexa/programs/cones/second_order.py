@@ -23,6 +23,12 @@ def _tail(v: jax.Array) -> jax.Array:
     return jnp.where(_is_first(v), 0, v)
 
 
+def _turn(v: jax.Array) -> jax.Array:
+    """The first two entries become their sum and their difference."""
+    index = jnp.arange(len(v), dtype=jnp.int32)
+    return jnp.where(index < 2, (v[0] + jnp.where(index == 0, v[1], -v[1])) * 0.5**0.5, v)
+
+
 def _determinant(v: jax.Array) -> jax.Array:
     return jnp.sum(v * _mirror(v))
 
@@ -70,15 +76,11 @@ class _Basis(NamedTuple):
     def _reflect(self, v: jax.Array) -> jax.Array:
         return v - jnp.sum(self.normal * v) * self.normal
 
-    def _turn(self, v: jax.Array) -> jax.Array:
-        index = jnp.arange(len(v), dtype=jnp.int32)
-        return jnp.where(index < 2, (v[0] + jnp.where(index == 0, v[1], -v[1])) * 0.5**0.5, v)
-
     def enter(self, v: jax.Array) -> jax.Array:
-        return self._turn(self._reflect(v))
+        return _turn(self._reflect(v))
 
     def leave(self, v: jax.Array) -> jax.Array:
-        return self._reflect(self._turn(v))
+        return self._reflect(_turn(v))
 
 
 @pytree
@@ -95,6 +97,19 @@ class SecondOrder:
 
     def centre(self, like: jax.Array) -> jax.Array:
         return jnp.where(_is_first(like), self.degree**0.5, jnp.zeros_like(like))
+
+    def sides(self, v: jax.Array) -> jax.Array:
+        return _turn(v)
+
+    def tilted(self, sizes: jax.Array, s: jax.Array) -> jax.Array:
+        """A boost along the first axis, where a rotated cone has its two factors."""
+        k, index = jnp.sqrt(sizes[0] / sizes[1]), jnp.arange(len(s), dtype=jnp.int32)
+        plus, minus = (s[0] + s[1]) / k, (s[0] - s[1]) * k
+        return jnp.where(
+            (index < 2) & (k != 1), (plus + jnp.where(index == 0, minus, -minus)) / 2, s
+        )
+
+    pulled = tilted
 
     def frame(self, s: jax.Array, z: jax.Array) -> _Frame:
         s_size, z_size = jnp.sqrt(_determinant(s)), jnp.sqrt(_determinant(z))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from convexa.core.dense import dot, inverse_cholesky
+from convexa.core.dense import diagonal, dot, inverse_cholesky
 from convexa.core.eigen import eigh, least_eigenvalue_bound
 from convexa.core.trees import STATIC, pytree
 from convexa.linalg.definite import invert_definite
@@ -87,6 +87,15 @@ class PSD:
 
     def centre(self, like: jax.Array) -> jax.Array:
         return jnp.eye(self.k, dtype=like.dtype).ravel()
+
+    def sides(self, v: jax.Array) -> jax.Array:
+        return v
+
+    def tilted(self, sizes: jax.Array, s: jax.Array) -> jax.Array:
+        scales = lax.rsqrt(diagonal(_matrix(sizes)))
+        return jnp.outer(scales, scales).ravel() * s
+
+    pulled = tilted
 
     def frame(self, s: jax.Array, z: jax.Array) -> _Frame:
         of_s, of_z = jax.vmap(inverse_cholesky)(jnp.stack([_matrix(s), _matrix(z)]))

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from convexa.core import inputs
+from convexa.core.control import zero_unless
 from convexa.core.dense import dot
+from convexa.core.slopes import with_slope
 from convexa.core.solution import Dual, Solution
+from convexa.core.status import Status
 from convexa.programs.data import Data, name_rows, stack_rows, standard_form
 from convexa.programs.front import checked_data
 
@@ -125,6 +128,14 @@ def _stacked(name: str, array: Any, leading: tuple[int, ...], own: tuple[int, ..
     return _library(array).broadcast_to(array, (leading or (1,)) + own)
 
 
+def without_infinities(group: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    """An infinite constant decides its constraint alone, as ±1 does among zeros."""
+    *parts, constant = group
+    infinite = jnp.isinf(constant)
+    parts = [jax.vmap(zero_unless)(~infinite, part) for part in parts]
+    return *parts, jnp.where(infinite, jnp.sign(constant), constant)
+
+
 def with_soft_variables(data: Data) -> Data:
     """Give each row of G a variable for its violation, fixed at zero if the row is hard."""
     data = data.with_full_bounds()
@@ -184,10 +195,12 @@ def named(
     if history is not None and history.x is not None:
         history = history._replace(x=history.x[:, :n])
     certificate = ConeCertificate(*weights, found.certificate.ray[:n], **curved_weights)
-    dual = ConeDual(*linear, **curved)
+    dual, x = ConeDual(*linear, **curved), found.x[:n]
+    within = jnp.clip(x, given.lb, given.ub)
+    x = with_slope(jnp.where(found.status == Status.SOLVED.value, within, x), x)
     return dataclasses.replace(
         found,
-        x=found.x[:n],
+        x=x,
         last=found.last[:n],
         dual=dual,
         certificate=certificate,

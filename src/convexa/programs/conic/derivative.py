@@ -20,30 +20,28 @@ from convexa.programs.conic.normal_equations import Factored
 from convexa.programs.conic.optimality import residuals
 from convexa.programs.conic.path import factor_in
 from convexa.programs.conic.product import Cones, Scaled
+from convexa.programs.conic.units import Units
 from convexa.programs.data import Data
 from convexa.programs.derivative import finite_problem
 from convexa.programs.newton_system import Pair
 from convexa.programs.problem import Problem
-from convexa.programs.scaling import Scaling
 
 Inputs = tuple[Data, Cones, jax.Array | None]
 _SOLVES = 12
 
 
 class _Context(NamedTuple):
-    scaling: Scaling
+    units: Units
     live: jax.Array
     found: jax.Array
 
 
 def _scaled(inputs: Inputs, context: _Context) -> tuple[Problem, Cones, jax.Array | None]:
     data, cones, mu = inputs
-    problem = context.scaling.apply(finite_problem(data))
-    lower, upper = (jnp.where(context.live, end, 0) for end in lax.stop_gradient(problem[4:]))
     cones = jax.tree.map(lambda leaf: jnp.where(context.found, leaf, 0.5), cones)
-    level = (
-        None if mu is None else jnp.where(context.found, finite_part(mu) * context.scaling.cost, 1)
-    )
+    problem, cost = context.units.apply(finite_problem(data), cones), context.units.scaling.cost
+    lower, upper = (jnp.where(context.live, end, 0) for end in lax.stop_gradient(problem[4:]))
+    level = None if mu is None else jnp.where(context.found, finite_part(mu) * cost, 1)
     return problem._replace(lower=lower, upper=upper), cones, level
 
 
@@ -141,13 +139,13 @@ def differentiable(
 ) -> tuple[jax.Array, ...]:
     """x, z and the value, in the caller's units, as functions of the data."""
     found, inputs = has_answer(outcome.status), (data, cones, mu)
-    scaling = choose(found, outcome.scaling, jax.tree.map(jnp.ones_like, outcome.scaling))
+    units = choose(found, outcome.units, jax.tree.map(jnp.ones_like, outcome.units))
     x, s, z = zero_unless(found, outcome.point[:3])
     fixed = lax.stop_gradient(finite_problem(data))
     # An empty row that the engine switched off has neither slack nor multiplier.
     orthant = cones.orthant(fixed)
     empty = (orthant.signed | orthant.pinned) & (fixed.C.sizes(jnp.ones_like(x)) == 0) & (z == 0)
-    context = _Context(scaling, fixed.live & ~empty, found)
+    context = _Context(units, fixed.live & ~empty, found)
     problem, cones, level = _scaled(inputs, context)
     w = z - s
     if mu is not None:
@@ -161,8 +159,4 @@ def differentiable(
     value = inner(x, problem.curvature(x) / 2 + problem.q)
     if mu is None:
         value = optimal_value(_lagrangian, value, root, inputs, context)
-    return (
-        x * scaling.column,
-        z * (scaling.row / scaling.cost),
-        value / scaling.cost,
-    )
+    return x * units.scaling.column, units.to_original(cones, z), value / units.scaling.cost

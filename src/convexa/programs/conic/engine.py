@@ -5,23 +5,28 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from convexa.core.batching import by_data, where_needed
 from convexa.core.control import choose, while_loop
-from convexa.core.dense import inner, largest, power_of_two
+from convexa.core.dense import epsilon, inner, largest, power_of_two
+from convexa.core.inputs import default_tol
 from convexa.core.loop import Log, Snapshot, final_status
 from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs.conic import path
 from convexa.programs.conic.optimality import Candidate
 from convexa.programs.conic.product import Cones
+from convexa.programs.conic.units import Units, fitted, guessed
 from convexa.programs.data import Data, is_invalid, standard_form
 from convexa.programs.engines import is_convex
 from convexa.programs.problem import Problem, Proof
-from convexa.programs.scaling import Scaling, equilibrate
+from convexa.programs.scaling import Scaling
 
 _IN_STEP = 4000
 """With no more work in a step than this, a batch is faster in chunks than one by one."""
+
+_RUNS = 4
+_MOST_MISFIT, _MOST_SKEW = 30, 1000
+"""How far the value's error may pass `tol`, and a proof's tilt one, before a run is repeated."""
 
 
 class Options(NamedTuple):
@@ -35,83 +40,114 @@ class Options(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A point in the units of `scaling`, and a proof in the caller's."""
+    """A point in these `units`, and a proof in the caller's."""
 
     point: Candidate
-    scaling: Scaling
+    units: Units
     proof: Proof
     status: jax.Array
 
 
-def _units(problem: Problem, cones: Cones, forget_units: jax.Array) -> Scaling:
-    """A cone's rows must share their scale, so each cone is equilibrated as one row."""
-
-    def collapsed(array: jax.Array) -> jax.Array:
-        sizes = cones.each(lambda _, rows: largest(rows, axis=0), cones.groups, array)
-        return jnp.concatenate([array[: cones.start], *sizes, array[cones.end :]])
-
-    C = problem.C._replace(dense=collapsed(problem.C.dense))
-    rows = Problem(problem.P, problem.q, C, *map(collapsed, problem[3:]))
-    scaling = equilibrate(rows, forget_units)
-    _, *shared, bounds = jnp.split(scaling.row, np.cumsum([cones.start, *cones.counts]))
-    spread = (jnp.repeat(part, cone.rows) for part, cone in zip(shared, cones.groups, strict=True))
-    return scaling._replace(row=jnp.concatenate([scaling.row[: cones.start], *spread, bounds]))
-
-
-def _shown(problem: Problem, scaling: Scaling, dualised: bool, point: Candidate) -> Snapshot:
+def _shown(
+    problem: Problem, cones: Cones, units: Units, dualised: bool, point: Candidate
+) -> Snapshot:
+    _, column, cost = units.scaling
     if dualised:
-        z = point.z * scaling.row / scaling.cost
-        return Snapshot(inner(problem.b, point.z) / scaling.cost, point.residual, z)
+        z = units.to_original(cones, point.z)
+        return Snapshot(inner(problem.b, point.z) / cost, point.residual, z)
     value = inner(point.x, problem.curvature(point.x) / 2 + problem.q)
-    return Snapshot(value / scaling.cost, point.residual, point.x * scaling.column)
+    return Snapshot(value / cost, point.residual, point.x * column)
 
 
-class _Attempts(NamedTuple):
-    """`confirming` is set once there is a ray: it shows `UNBOUNDED` only of a feasible program."""
+class _Runs(NamedTuple):
+    """The best verdict so far, the `doubt` that its units leave, and what to try next."""
 
     outcome: Outcome
+    doubt: jax.Array
     log: Log
-    failures: jax.Array
-    confirming: jax.Array
+    units: Units
+    refitted: jax.Array  # Whether to use `units`, or to guess some.
+    guesses: jax.Array
+    runs: jax.Array
+    going: jax.Array
+
+
+def _run_until_sure(
+    dualised: bool, problem: Problem, cones: Cones, options: Options, known: tuple[Outcome, Log]
+) -> tuple[Outcome, Log]:
+    """Follow the path, and again in other units if it fails or shows that they were far off."""
+    _, warm, tol, max_iter, _ = options
+
+    def run(old: _Runs) -> _Runs:
+        units = choose(old.refitted, old.units, guessed(problem, cones, old.guesses == 0))
+        scaled, column, start = units.apply(problem, cones), units.scaling.column, None
+        if warm is not None:
+            x, z = warm[0] / column, units.to_scaled(cones, warm[1])
+            start = Candidate(x, scaled.b - scaled.C.times(x), z, tol)
+        show = functools.partial(_shown, scaled, cones, units, dualised)
+        found, log = path.follow(scaled, cones, start, show, tol, max_iter, old.log)
+        proof = Proof(units.to_original(cones, found.proof.weights), found.proof.ray * column)
+
+        solved, failed = found.status == Status.SOLVED.value, found.status == RUNNING
+        fit = fitted(units, scaled, cones, choose(solved, found.best, found.last))
+        # In fitted units, the rounding error of infeasible data can pass for a far-off solution.
+        failed |= solved & old.refitted & fit.hollow
+        error = jnp.maximum(found.best.residual, 4 * epsilon(tol)) / jnp.maximum(
+            tol, default_tol(tol.dtype)
+        )
+        doubt = jnp.where(solved, error * fit.misfit / _MOST_MISFIT, fit.skew / _MOST_SKEW)
+        # A proof in skewed units may only show that the solution is far off: that doubt is mild.
+        doubt = jnp.where(failed, jnp.inf, jnp.where(solved, doubt, jnp.minimum(doubt, 2)))
+        better, status = doubt <= old.doubt, jnp.where(failed, RUNNING, found.status)
+        refitted = ~failed | (fit.misfit > _MOST_MISFIT)
+        guesses = old.guesses + (~old.refitted).astype(jnp.int32)
+        hopeful = (better | (old.outcome.status != Status.SOLVED.value)) & (
+            refitted | (guesses < 2)
+        )
+        going = hopeful & (jnp.minimum(doubt, old.doubt) > 1) & (old.runs + 1 < _RUNS)
+        return _Runs(
+            choose(better, Outcome(found.best, units, proof, status), old.outcome),
+            jnp.minimum(doubt, old.doubt),
+            log,
+            fit.units,
+            refitted,
+            guesses,
+            old.runs + 1,
+            going & (log.iterations < max_iter),
+        )
+
+    (outcome, log), zero = known, jnp.int32(0)
+    worst, going = jnp.full_like(tol, jnp.inf), outcome.status == RUNNING
+    first = _Runs(outcome, worst, log, outcome.units, jnp.bool(False), zero, zero, going)
+    last = while_loop(lambda runs: runs.going, run, first)
+    return last.outcome, last.log
 
 
 def _decide(
     dualised: bool, problem: Problem, cones: Cones, options: Options, known: tuple[Outcome, Log]
 ) -> tuple[Outcome, Log]:
-    """Go on from what is known. A run with no verdict is repeated once, in other units."""
-    _, warm, tol, max_iter, _ = options
+    """Go on from what is known. A ray shows `UNBOUNDED` only once the program proves feasible."""
     ray, wall = (Status.INFEASIBLE, Status.UNBOUNDED)[:: 1 if dualised else -1]
     P, q, b = jax.tree.map(jnp.zeros_like, (problem.P, problem.q, problem.b))
     feasibility = problem._replace(b=b) if dualised else problem._replace(P=P, q=q)
 
-    def attempt(state: _Attempts) -> _Attempts:
-        asked = choose(state.confirming, feasibility, problem)
-        scaling = _units(asked, cones, state.failures == 0)
-        scaled, start = scaling.apply(asked), None
-        if warm is not None:
-            x, z = warm[0] / scaling.column, warm[1] * (scaling.cost / scaling.row)
-            start = Candidate(x, scaled.b - scaled.C.times(x), z, tol)
-        show = functools.partial(_shown, scaled, scaling, dualised)
-        found, log = path.follow(scaled, cones, start, show, tol, max_iter, state.log)
-        has_ray = found.status == ray.value
+    def ask(carry: tuple) -> tuple:
+        old, log, confirming, _ = carry
+        asked = choose(confirming, feasibility, problem)
+        new, log = _run_until_sure(dualised, asked, cones, options, (old, log))
+        has_ray = new.status == ray.value
         status = first_status(
-            (state.confirming & (found.status == Status.SOLVED.value), Status.UNBOUNDED),
-            (found.status == wall.value, Status.INFEASIBLE),
+            (confirming & (new.status == Status.SOLVED.value), Status.UNBOUNDED),
+            (new.status == wall.value, Status.INFEASIBLE),
             (has_ray, RUNNING),
-            otherwise=found.status,
+            otherwise=new.status,
         )
-        proof = Proof(found.proof.weights * scaling.row, found.proof.ray * scaling.column)
-        kept = state.confirming & (status != Status.INFEASIBLE.value)
-        outcome = choose(kept, state.outcome, Outcome(found.best, scaling, proof, status))
-        failed = (found.status == RUNNING) | (has_ray & state.confirming)
-        failures = state.failures + failed.astype(jnp.int32)
-        return _Attempts(outcome._replace(status=status), log, failures, state.confirming | has_ray)
+        kept = confirming & (status != Status.INFEASIBLE.value)
+        going = has_ray & ~confirming & (log.iterations < options.max_iter)
+        return choose(kept, old, new)._replace(status=status), log, has_ray, going
 
-    def running(state: _Attempts) -> jax.Array:
-        allowed = (state.log.iterations < max_iter) | (max_iter == 0) & (state.failures == 0)
-        return (state.outcome.status == RUNNING) & (state.failures < 2) & allowed
-
-    return while_loop(running, attempt, _Attempts(*known, jnp.int32(0), jnp.bool(False)))[:2]
+    first = (*known, jnp.bool(False), known[0].status == RUNNING)
+    return while_loop(lambda carry: carry[-1], ask, first)[:2]
 
 
 def _solve(
@@ -138,17 +174,19 @@ def _solve(
     )
     x, z, one = jnp.zeros_like(problem.q), jnp.zeros_like(problem.b), jnp.ones_like(tol)
     proof = Proof(jnp.where(impossible, -jnp.sign(problem.b), 0), x)
-    outcome = Outcome(Candidate(x, z, z, one * jnp.inf), Scaling(z + 1, x + 1, one), proof, status)
+    units = Units(z + 1, Scaling(z + 1, x + 1, one))
+    outcome = Outcome(Candidate(x, z, z, one * jnp.inf), units, proof, status)
     if mu is None:
         outcome, log = _decide(dualised, problem, cones, options, (outcome, log))
     else:
-        scaling = _units(problem, cones, jnp.bool(True))
+        scaling = guessed(problem, cones, jnp.bool(True)).scaling
         # A large mu makes the multipliers large, so it sets the objective's unit.
         scaling = scaling._replace(cost=jnp.minimum(scaling.cost, power_of_two(1 / mu)))
         scaled, level = scaling.apply(problem), jnp.where(status == RUNNING, mu * scaling.cost, 0)
-        show = functools.partial(_shown, scaled, scaling, dualised)
+        units = units._replace(scaling=scaling)
+        show = functools.partial(_shown, scaled, cones, units, dualised)
         point, found, log = path.centre(scaled, cones, level, show, tol, max_iter, log)
-        outcome = Outcome(point, scaling, proof, jnp.where(found, Status.SOLVED.value, status))
+        outcome = Outcome(point, units, proof, jnp.where(found, Status.SOLVED.value, status))
         unexplained = (outcome.status == RUNNING) & (log.iterations < max_iter)
         args = (problem, cones, options, (outcome, log))
         outcome, log = where_needed(

@@ -28,6 +28,7 @@ _PATIENCE = 6
 """Steps in a row that may fail to lower μ by a tenth."""
 
 _FIRST_POLISH = 1e-3
+_MOST_NOISE = 1e-2
 _RIPE, _STALLED = Status.COMPLETED, Status.NOT_CONVERGED
 
 
@@ -108,6 +109,7 @@ class Findings(NamedTuple):
     """The best solution and proofs so far, with the proofs' defects. `RUNNING` is no verdict."""
 
     best: Candidate
+    last: Candidate
     proof: Proof
     defects: Proof
     status: jax.Array
@@ -176,15 +178,14 @@ def follow(
         return (
             path._replace(status=status, ripe_at=ripe_at),
             polish_at,
-            Findings(best, proof, defects, status),
+            Findings(best, here, proof, defects, status),
             log,
         )
 
     path = _start(problem, cones, jnp.int32(RUNNING if warm is None else _RIPE))
     worst, (x, s, z, _, _) = jnp.full_like(tol, jnp.inf), path.iterate
-    found = Findings(
-        Candidate(x, s, z, worst), Proof(z, x), Proof(worst, worst), jnp.int32(RUNNING)
-    )
+    none = Candidate(x, s, z, worst)
+    found = Findings(none, none, Proof(z, x), Proof(worst, worst), jnp.int32(RUNNING))
     *_, found, log = while_loop(
         lambda carry: carry[2].status == RUNNING, stage, (path, path.ripe_at, found, log)
     )
@@ -226,7 +227,10 @@ def centre(
             cones.groups,
             new.z,
         )
-        # The slack that z asks for must meet the constraints.
+        # The slack that z asks for must meet the constraints, but for its own rounding error.
+        noise = 8 * epsilon(mu) * cones.pooled(new.s) * cones.pooled(new.z) / mu
+        noise = jnp.minimum(noise, _MOST_NOISE) * cones.pooled(jnp.abs(new.s))
+        slack = clamp(new.s, slack - noise, slack + noise)
         residual = judge(problem, cones, new.x, slack, new.z, jnp.zeros_like(mu)).residual
         moved = jnp.abs(inner(new.s - old.iterate.s, new.z)) + jnp.abs(
             inner(new.s, new.z - old.iterate.z)

@@ -68,6 +68,18 @@ class Cones:
         )
         return scaled._replace(dense=dense)
 
+    def map_rows(
+        self, problem: Problem, function: Callable[..., jax.Array], *more: jax.Array
+    ) -> Problem:
+        """The problem with `function(cone, ·, *more)` applied to b and to each column of C."""
+
+        def by_column(cone: Curved, rows: jax.Array, *more: jax.Array) -> jax.Array:
+            return jax.vmap(lambda v: function(cone, v, *more), 1, 1)(rows)
+
+        dense = self.map(problem.C.dense, by_column, self.groups, problem.C.dense, *more)
+        b = self.map(problem.b, function, self.groups, problem.b, *more)
+        return problem._replace(C=problem.C._replace(dense=dense), b=b)
+
     def pooled(self, sizes: jax.Array) -> jax.Array:
         """Each row's size, or the largest in its cone."""
         return self.map(sizes, lambda _, v: jnp.full_like(v, largest(v)), self.groups, sizes)

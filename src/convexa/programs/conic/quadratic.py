@@ -94,22 +94,23 @@ def qcqp(
 
 
 def _as_cone(P: jax.Array, q: jax.Array, r: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """G, h and u, where h − Gx = (t/u + u/2, t/u − u/2, Fx), with t = −qᵀx − r and FᵀF = P.
+    """G, h and u, where h − Gx = (t/u + u/2, t/u − u/2, Fx + g), for the constraint t ≥ ½‖Fx + g‖².
 
     The cone is best conditioned if u² is about t at the solution.
     """
     P = P / 2 + P.T / 2
     sizes = jnp.sqrt(jnp.abs(diagonal(P)))
     values, V = eigh(rescale(reciprocal(sizes, 0), P, reciprocal(sizes, 0)))
-    values = jnp.where(values > 4 * epsilon(values) * largest(values), values, 0)
-    F = rescale(jnp.sqrt(values), V.T, sizes)
+    roots = jnp.sqrt(jnp.where(values > 4 * epsilon(values) * largest(values), values, 0))
+    F = rescale(roots, V.T, sizes)
+    # Complete the square of a set that lies far from the origin.
+    g = quotient(dot(quotient(q, sizes), V), roots)
+    g = jnp.where(jnp.sum(g * g) < 4 * r, g, 0)
+    q, r = q - dot(g, F), r - jnp.sum(g * g) / 2
     u = jnp.maximum(jnp.sqrt(jnp.abs(r)), largest(quotient(q, sizes)))
-    u = jnp.where(
-        u > 0,
-        u,
-        jnp.where(largest(F) > 0, largest(F), jnp.sqrt(reciprocal(reciprocal(largest(q))))),
-    )
-    side = jnp.pad(jnp.stack([u / 2 - r / u, -u / 2 - r / u]), (0, len(q)))
+    flat = jnp.where(largest(q) > 0, jnp.sqrt(largest(q)), 1)
+    u = jnp.where(u > 0, u, jnp.where(largest(F) > 0, largest(F), flat))
+    side = jnp.append(jnp.stack([u / 2 - r / u, -u / 2 - r / u]), g)
     return jnp.concatenate([q[None] / u, q[None] / u, -F]), side, u
 
 
@@ -127,11 +128,8 @@ def _solve(
     given: Data, quad: Any, init: Any, limits: Limits, settings: Settings, places: tuple[Entry, ...]
 ) -> Solution:
     given, quad, limits = vary_alike((given, quad, limits))
-    linear, fixed, (count, n) = (
-        constraints.with_soft_variables(given),
-        lax.stop_gradient(quad),
-        quad[1].shape,
-    )
+    quad, linear = constraints.without_infinities(quad), constraints.with_soft_variables(given)
+    fixed, (count, n) = lax.stop_gradient(quad), quad[1].shape
     G, h, units = jax.vmap(_as_cone)(*fixed)
     data = constraints.with_rows(linear, [G.reshape(-1, n)], [h.ravel()])
     cones = Cones(
@@ -154,8 +152,15 @@ def _solve(
 
     warm = constraints.warm_start(init, given, data, as_cones)
     outcome, log = run(data, cones, warm, limits, settings, fault=fault)
-    (x, s, z, _), (row, column, cost) = outcome.point, outcome.scaling
-    rows, y = standard_form(lax.stop_gradient(data)), by_constraint(z * (row / cost))
+    (x, s, z, _), (tilt, (row, column, cost)) = outcome.point, outcome.units
+    # Only the sum of a cone's first two multipliers is read, and undoing the tilt would blur it.
+    boost = cones.map(
+        jnp.ones_like(z), lambda _, v: jnp.full_like(v, v[0] / v[1]), cones.groups, tilt
+    )
+    rows, y = (
+        standard_form(lax.stop_gradient(data)),
+        by_constraint(z * (row / cost) * lax.rsqrt(boost)),
+    )
     pressed = Split.of(rows, cones, z - s).z if limits.mu is None else z
     tight = by_constraint(jnp.where(rows.equality, 1, pressed)) > 0
     program = nonlinear.Program(

@@ -89,6 +89,7 @@ def _solve(
     settings: Settings,
     places: tuple[Entry, ...],
 ) -> Solution:
+    groups = list(map(constraints.without_infinities, groups))
     G = [-jnp.concatenate([d[:, None], F], axis=1) for F, _, d, _ in groups]
     h = [jnp.concatenate([e[:, None], g], axis=1) for _, g, _, e in groups]
     data = constraints.with_rows(

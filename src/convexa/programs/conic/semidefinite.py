@@ -217,7 +217,7 @@ def _solve(
         found,
         x=blocks.restore(found.x),
         dual=SemidefiniteDual(found.dual[0][:m], blocks.restore(found.dual[1])),
-        last=blocks.restore(outcome.point.z * (outcome.scaling.row / outcome.scaling.cost)),
+        last=blocks.restore(outcome.units.to_original(cones, outcome.point.z)),
         certificate=SemidefiniteCertificate(ray[:m], blocks.restore(weights)),
         history=history,
     )

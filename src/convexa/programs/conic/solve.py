@@ -86,7 +86,7 @@ def report(
     history = log.history and log.history._replace(
         value=log.history.value + lax.stop_gradient(offset)
     )
-    last = outcome.point.x * outcome.scaling.column
+    last = outcome.point.x * outcome.units.scaling.column
     figures = (outcome.status, log.iterations, outcome.point.residual, last, outcome.proof, history)
     return Solution(answer[0], answer[1], answer[2], *figures)
 
