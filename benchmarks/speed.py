@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 from benchmarks.harness import Run
-from benchmarks.workloads import cones, descent, linalg, programs, sets
+from benchmarks.workloads import cones, descent, linalg, models, programs, sets
 
-WORKLOADS = (
-    programs.WORKLOADS | linalg.WORKLOADS | sets.WORKLOADS | descent.WORKLOADS | cones.WORKLOADS
-)
+WORKLOADS = {
+    name: workload
+    for module in (programs, cones, linalg, sets, descent, models)
+    for name, workload in module.WORKLOADS.items()
+}
 
 
 def main() -> None:

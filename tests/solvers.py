@@ -219,7 +219,57 @@ def _constrained(data):
     return cx.minimize(_bowl, 0 * data["b"], args=(data,), **rows)
 
 
+_SAMPLES = _arrays(
+    X=[[0, 0.3], [1, 1.2], [2, 0.1], [0.4, 2], [3, 2.2], [1.5, 0.4], [-1, 0]],
+    C=[1, 2, 1.5, 3, 1, 2, 1],
+)
+_CLASSES = np.array([0, 0, 1, 0, 1, 1, 0])
+
+
+def _svm(kernel):
+    def solve(data):
+        options = {"tol": 1e-14} if data["X"].dtype == np.float64 else {}
+        options |= {name: data[name] for name in ("tol", "max_iter") if name in data}
+        model = cx.svm(data["X"], _CLASSES, C=data["C"], kernel=kernel(data), **options)
+        scores = model.decision(data["X"][:2] + 0.2)
+        return dataclasses.replace(model.solution, dual=(scores, model.margin))
+
+    return solve
+
+
+def _lasso(data):
+    found = cx.lasso(
+        data["A"],
+        data["b"],
+        data["alpha"],
+        l1_ratio=data["ratio"],
+        intercept=True,
+        weights=data["weights"],
+    )
+    return dataclasses.replace(found, dual=found.intercept)
+
+
+def _cauchy(data):
+    return lambda x, z: jnp.prod(1 / (1 + jnp.sqrt(data["gamma"]) * (x - z) ** 2))
+
+
 SOLVERS = [
+    Solver(
+        "svm",
+        _svm(lambda data: cx.kernels.RBF(data["gamma"])),
+        _SAMPLES | _arrays(gamma=0.4),
+        _negated("gamma"),
+        True,
+    ),
+    Solver("svm-linear", _svm(lambda _: None), _SAMPLES, _negated("C")),
+    Solver("svm-closure", _svm(_cauchy), _SAMPLES | _arrays(gamma=0.4), _negated("gamma")),
+    Solver(
+        "perceptron",
+        lambda data: cx.perceptron(data["X"], _CLASSES).solution,
+        {"X": _SAMPLES["X"]},
+        _overflowed("X"),
+    ),
+    Solver("lasso", _lasso, _FIT | _arrays(alpha=0.15, ratio=0.8), _negated("alpha")),
     Solver("socp", _socp, _LP | _SOC, _infeasible, whole=True),
     Solver("qcqp", _qcqp, _QP | _ROOT | _arrays(soft=[0.3, 2]), _infeasible),
     Solver("qcqp-smooth", _qcqp, _QP | _ROOT | _arrays(smooth=0.3), _infeasible),

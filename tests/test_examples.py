@@ -90,6 +90,15 @@ def test_the_ball_shrinks_along_its_gradient(tmp_path):
     assert (tmp_path / "enclose_points.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
+def test_gradients_tune_an_svm_as_well_as_a_grid(tmp_path):
+    by_grid, by_gradient = map(
+        float, re.findall(r"loss ([\d.]+)", run("tune_svm.py", tmp_path, "--side=6"))
+    )
+    assert by_gradient < 1.02 * by_grid
+    assert (tmp_path / "tune_svm.png").stat().st_size > 10_000
+
+
 def test_the_readme():
     names = {}
     with jax.enable_x64(False):

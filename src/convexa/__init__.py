@@ -1,6 +1,6 @@
 """Exact, batched, differentiable convex solvers in pure JAX."""
 
-from convexa import bounds, cones, diagnose, plot, project, prox
+from convexa import bounds, cones, diagnose, kernels, plot, project, prox
 from convexa.core.operators import Operator, operator
 from convexa.core.solution import Dual, History, Solution, SolverError
 from convexa.core.status import Status
@@ -21,6 +21,9 @@ from convexa.linalg.logdet import logdet
 from convexa.linalg.reflectors import householder, qr
 from convexa.linalg.subspaces import null_space, range_space, rank
 from convexa.minimization import minimize
+from convexa.models.lasso import lasso, lasso_path
+from convexa.models.perceptron import Perceptron, perceptron
+from convexa.models.svm import SVM, svm
 from convexa.programs.ball import enclosing_ball
 from convexa.programs.conic.general import conic
 from convexa.programs.conic.quadratic import qcqp
@@ -31,10 +34,12 @@ from convexa.programs.front import lp, qp
 from convexa.sets.quadric import linear_over_ellipsoid, trust_region
 
 __all__ = [
+    "SVM",
     "Certificate",
     "Dual",
     "History",
     "Operator",
+    "Perceptron",
     "Solution",
     "SolverError",
     "SquaredError",
@@ -51,6 +56,9 @@ __all__ = [
     "gaussian_kl",
     "gradient_descent",
     "householder",
+    "kernels",
+    "lasso",
+    "lasso_path",
     "lbfgs",
     "linear_over_ellipsoid",
     "logdet",
@@ -64,6 +72,7 @@ __all__ = [
     "online_gradient_descent",
     "online_step",
     "operator",
+    "perceptron",
     "plot",
     "precondition",
     "project",
@@ -79,5 +88,6 @@ __all__ = [
     "socp",
     "steepest_descent",
     "subgradient",
+    "svm",
     "trust_region",
 ]

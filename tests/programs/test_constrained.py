@@ -69,3 +69,10 @@ def test_enclosing_balls_of_awkward_sets():
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_start_at_the_kink_of_a_norm():
+    found = cx.minimize(
+        lambda x: 3 * x[0] + 4 * x[1], [0, 0], ineq=lambda x: jnp.linalg.norm(x) - 1
+    )
+    assert_allclose(found.x, [-0.6, -0.8])

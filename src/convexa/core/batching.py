@@ -67,6 +67,29 @@ def in_chunks(
     return _with_layout(whole, layout)
 
 
+def sharing(
+    prepare: Callable[[Any], Any], finish: Callable[[Any, Any], T]
+) -> Callable[[Any, Any], T]:
+    """`in_chunks`, one problem at a time."""
+
+    def whole(matrices: Any, rest: Any) -> T:
+        return finish(prepare(matrices), rest)
+
+    def layout(size: int, batched: Any, matrices: Any, rest: Any) -> T:
+        if any(jax.tree.leaves(batched[0])):
+            return _map(whole, size, batched, (matrices, rest))
+        return _map(functools.partial(finish, prepare(matrices)), size, batched[1:], (rest,))
+
+    return _with_layout(whole, layout)
+
+
+def in_any(flags: jax.Array) -> jax.Array:
+    """The flags, or under `vmap` those that any element sets. A branch on them stays a branch."""
+    call = custom_vmap(lambda flags: flags)
+    call.def_vmap(lambda _size, _batched, flags: (in_any(jnp.any(flags, axis=0)), False))
+    return call(flags)
+
+
 def by_operator(function: Callable[..., T], *, singly: bool) -> Callable[..., T]:
     """`function(A, ...)`, whose `vmap` on a CPU goes in chunks, or singly, unless all share A.
 

@@ -240,6 +240,14 @@ def best_candidate(
     return jnp.maximum(best, 0) & index_mask, best >= 0, best >= urgent_bit
 
 
+def near_argmax(score: jax.Array) -> jax.Array:
+    """The index of about the highest score, of either sign, found as in `best_candidate`."""
+    index_mask = (1 << (len(score) - 1).bit_length()) - 1
+    bits = lax.bitcast_convert_type(score.astype(jnp.float32), jnp.int32)
+    ordered = ((bits ^ ((bits >> 31) & 0x7FFFFFFF)) >> 1) + (1 << 30)
+    return _maximum((ordered & ~index_mask) | jnp.arange(len(score), dtype=jnp.int32)) & index_mask
+
+
 def _maximum(keys: jax.Array) -> jax.Array:
     """XLA splits a reduction over more than 32 entries into scalar windows; two axes vectorise."""
     if len(keys) <= 32:

@@ -23,6 +23,8 @@ def implicit_root(
     context: Any,
     found: jax.Array,
     transposed_inverse: Callable[[Root, Any, Any], Callable[[Root], Root]] | None = None,
+    *,
+    recompute: bool = False,
 ) -> Root:
     """Give `root`, found without derivatives, those of the solution of `condition = 0` in `data`.
 
@@ -35,6 +37,7 @@ def implicit_root(
         context: Whatever else the two functions need; it has no derivative.
         found: Where false, every derivative is exactly zero.
         transposed_inverse: `inverse` for the Jacobian's transpose, unless that is symmetric.
+        recompute: Keep nothing for reverse mode. Otherwise even a `checkpoint` inside keeps all.
     """
 
     @jax.custom_jvp
@@ -61,7 +64,7 @@ def implicit_root(
         return root, zero_unless(found, unravel(-shift))
 
     identity.defjvp(rule, symbolic_zeros=True)
-    attach = shield(identity)
+    attach = shield(identity, recompute)
     return attach(*vary_alike((lax.stop_gradient(root), data, lax.stop_gradient(context), found)))
 
 
@@ -71,6 +74,8 @@ def optimal_value(
     root: Root,
     data: Any,
     context: Any,
+    *,
+    recompute: bool = False,
 ) -> jax.Array:
     """Give `value` its derivative by the envelope theorem, which needs no linear solve.
 
@@ -87,7 +92,7 @@ def optimal_value(
         return attach(*primals), slope
 
     identity.defjvp(rule, symbolic_zeros=True)
-    attach = shield(identity)
+    attach = shield(identity, recompute)
     return attach(lax.stop_gradient(value), root, data, lax.stop_gradient(context))
 
 
@@ -133,13 +138,15 @@ def guarded(function: Callable[[Any, Any, Any], Root]) -> Callable[[Any, Any, An
     return lambda *args: guard_failures(lambda args: (function(*args), args[2].found), args)
 
 
-def shield(rule: Callable[..., Any]) -> Callable[..., Any]:
+def shield(rule: Callable[..., Any], recompute: bool = False) -> Callable[..., Any]:
     """Guard a `custom_jvp` that returns its first argument against two faults of JAX.
 
     Under `vmap`, the result must be batched if its tangent is. And if `scan` inlines the rule, on
     jax 0.10 second derivatives are wrong.
     """
-    rule = jax.checkpoint(rule, policy=jax.checkpoint_policies.everything_saveable)
+    rule = jax.checkpoint(
+        rule, policy=None if recompute else jax.checkpoint_policies.everything_saveable
+    )
 
     def call(value: Any, *rest: Any) -> Any:
         # XLA drops a choice between equals, and with it the test.

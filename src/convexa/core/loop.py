@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from convexa.core.control import while_loop
+from convexa.core.inputs import static_count
 from convexa.core.progress import Meter
 from convexa.core.solution import History
 from convexa.core.status import RUNNING, Status, first_status
@@ -65,6 +67,32 @@ class Log:
                     lambda past, new: past.at[self.iterations].set(new, mode="drop"), history, entry
                 )
         return dataclasses.replace(self, iterations=self.iterations + 1, history=history)
+
+    def close(self, residual: jax.Array) -> None:
+        """Finish the progress bar, if there is one."""
+        if self.meter is not None:
+            self.meter.close(residual)
+
+
+class Recording(NamedTuple):
+    """The options that shape a solver's compiled program, and the type of its result."""
+
+    name: str
+    history: int
+    iterates: bool
+    progress: bool
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, name: str, history: Any, iterates: Any, progress: Any, dtype: np.dtype) -> Self:
+        """Check the caller's options."""
+        return cls(name, static_count("history", history), bool(iterates), bool(progress), dtype)
+
+    def log(self, x: Any) -> Log:
+        """An empty log for iterates like `x`."""
+        return Log.start(
+            x, self.history, self.iterates, Meter(self.name) if self.progress else None
+        )
 
 
 def iterate(

@@ -161,8 +161,7 @@ def run(
     x, value, aux, record, status, last, log = guard_failures(whole, (data, mover, x0, log))
     x, value, aux, record = nan_unless(status == Status.COMPLETED.value, (x, value, aux, record))
     last, log, untested = *lax.stop_gradient((last, log)), jnp.full((), jnp.nan, x0.dtype)
-    if log.meter is not None:
-        log.meter.close(untested * lax.stop_gradient(value))
+    log.close(untested * lax.stop_gradient(value))
     solution = Solution(x, value, None, status, log.iterations, untested, last, history=log.history)
     return with_dtype(solution, settings.dtype), aux, record
 

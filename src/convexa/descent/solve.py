@@ -91,8 +91,7 @@ def _solve(
 
         outcome, log = guard_failures(run, (problem, method, x0, tol, log))
         x, (outcome, log) = outcome.x, lax.stop_gradient((outcome, log))
-    if log.meter is not None:
-        log.meter.close(outcome.verdict.residual)
+    log.close(outcome.verdict.residual)
 
     status, found = outcome.status, has_answer(outcome.status)
     value, aux, dual = guard_failures(_readings, (problem, x, outcome.verdict.gradient, found))

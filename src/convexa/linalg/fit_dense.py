@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 
 from convexa.core.control import vary_alike
 from convexa.core.dense import dot, epsilon, largest, length, reciprocal, unit_of
-from convexa.core.loop import Log
+from convexa.core.loop import Log, Recording
 from convexa.core.solution import with_dtype
 from convexa.core.status import Status, first_status, has_answer
 from convexa.linalg import fit, pseudoinverse
@@ -19,7 +19,7 @@ from convexa.linalg.columns import each_column
 from convexa.linalg.fit import Context, Data, LeastSquares, Pair, row_scales
 from convexa.linalg.pseudoinverse import Factor
 from convexa.linalg.rounds import Limits, Outcome
-from convexa.linalg.system import Settings, report
+from convexa.linalg.system import report
 
 
 class _Factored(NamedTuple):
@@ -51,7 +51,7 @@ def _transposed_dot(A: jax.Array, y: jax.Array) -> jax.Array:
     return dot(y, A)
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames="recording")
 def solve_by_factoring(
     A: jax.Array,
     b: jax.Array,
@@ -59,7 +59,7 @@ def solve_by_factoring(
     ridge: jax.Array | None,
     rcond: jax.Array | None,
     limits: Limits,
-    settings: Settings,
+    recording: Recording,
 ) -> LeastSquares:
     A, b, weights, ridge, rcond, limits = vary_alike((A, b, weights, ridge, rcond, limits))
     matrix, fixed_ridge, rcond, limits = lax.stop_gradient((A, ridge, rcond, limits))
@@ -90,11 +90,11 @@ def solve_by_factoring(
         data = Data(Partial(dot, A), Partial(_transposed_dot, A), b, weights, ridge)
         answer, value = fit.differentiable(data, (unit * r, unit * x), context, has_answer(status))
         outcome = Outcome(jnp.where(jnp.isfinite(x), unit * x, 0), value, error, status)
-        log = Log.start(x, settings.history, settings.iterates, None)
+        log = Log.start(x, recording.history, recording.iterates, None)
         return report(LeastSquares, answer, value, outcome, log, rank=None)
 
     solution = dataclasses.replace(each_column(solve, b, None), rank=rank)
-    return with_dtype(solution, settings.dtype)
+    return with_dtype(solution, recording.dtype)
 
 
 def _judge(

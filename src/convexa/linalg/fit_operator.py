@@ -9,8 +9,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from convexa.core.control import vary_alike
-from convexa.core.loop import Log
-from convexa.core.progress import Meter
+from convexa.core.loop import Log, Recording
 from convexa.core.solution import with_dtype
 from convexa.core.status import Status, has_answer
 from convexa.linalg import fit, lsmr
@@ -18,7 +17,7 @@ from convexa.linalg.columns import each_column
 from convexa.linalg.fit import Context, Data, LeastSquares, Pair, row_scales
 from convexa.linalg.lsmr import Lsmr
 from convexa.linalg.rounds import Limits
-from convexa.linalg.system import Settings, guarded, report
+from convexa.linalg.system import guarded, report
 
 
 class _Products(NamedTuple):
@@ -62,9 +61,9 @@ class _Products(NamedTuple):
         return b - self.scales * self.A(of_b) - lifted[: len(b)], of_b + of_c
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames="recording")
 def solve_by_products(
-    data: Data, init: jax.Array | None, limits: Limits, settings: Settings
+    data: Data, init: jax.Array | None, limits: Limits, recording: Recording
 ) -> LeastSquares:
     data, init, limits = vary_alike((data, init, limits))
     fixed, init, limits = lax.stop_gradient((data, init, limits))
@@ -79,16 +78,14 @@ def solve_by_products(
 
     def solve(b: jax.Array, init: jax.Array | None) -> LeastSquares:
         target = scales * lax.stop_gradient(b)
-        meter = Meter(settings.name) if settings.progress else None
-        log = Log.start(like, settings.history, settings.iterates, meter)
+        log = recording.log(like)
         init = None if init is None else jnp.where(unique, init, 0)
         outcome, log = lsmr.solve(
             products.both(), products.padded(target, like.size), init, limits, log
         )
-        if meter is not None:
-            meter.close(outcome.residual)
+        log.close(outcome.residual)
         root = (target - scales * fixed.A(outcome.x), outcome.x)
         x, value = fit.differentiable(data._replace(b=b), root, context, has_answer(outcome.status))
         return report(LeastSquares, x, value, outcome, log, rank=None)
 
-    return with_dtype(each_column(solve, data.b, init), settings.dtype)
+    return with_dtype(each_column(solve, data.b, init), recording.dtype)

@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 from convexa.core import inputs
 from convexa.core.closure import vector_like
 from convexa.core.inputs import Array
+from convexa.core.loop import Recording
 from convexa.core.operators import Function, Operator, as_operator
 from convexa.core.solution import Solution, with_dtype
 from convexa.core.trees import Flattening
@@ -17,7 +18,7 @@ from convexa.linalg import methods
 from convexa.linalg.columns import each_column
 from convexa.linalg.rounds import Limits, Method
 from convexa.linalg.spectrum import extremes
-from convexa.linalg.system import Settings, identity, solve_system
+from convexa.linalg.system import identity, solve_system
 
 _MARGIN = 1.1
 """Lanczos steps underestimate the greatest eigenvalue, and that would make a method diverge."""
@@ -197,11 +198,10 @@ def _solve(
     real = jnp.finfo(b.dtype).dtype
     parameters = tuple(inputs.cast(parameter, real) for parameter in parameters)
     limits = Limits.given(tol, max_iter, real)
-    length = inputs.static_count("history", history)
-    settings = Settings(name, length, bool(iterates), bool(progress), result_dtype)
+    recording = Recording.of(name, history, iterates, progress, result_dtype)
     like = vector_like(b)
     products = (A.bind(like), Partial(identity) if M is None else M.bind(like))
-    solution = _solve_columns(parameters, *products, A.diagonal(), b, init, limits, settings)
+    solution = _solve_columns(parameters, *products, A.diagonal(), b, init, limits, recording)
     return solution if layout is None else layout.restore_solution(solution)
 
 
@@ -214,7 +214,7 @@ def _on_flat(layout: Flattening, name: str, A: Operator) -> Operator:
     )
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames="recording")
 def _solve_columns(
     parameters: tuple[jax.Array, ...],
     A: Partial,
@@ -223,13 +223,13 @@ def _solve_columns(
     b: jax.Array,
     init: jax.Array | None,
     limits: Limits,
-    settings: Settings,
+    recording: Recording,
 ) -> Solution:
     def solve(b: jax.Array, init: jax.Array | None) -> Solution:
-        method = functools.partial(_method, settings.name, parameters, jnp.zeros(b.shape, b.dtype))
-        return solve_system(method, A, M, diagonal, b, init, limits, settings)
+        method = functools.partial(_method, recording.name, parameters, jnp.zeros(b.shape, b.dtype))
+        return solve_system(method, A, M, diagonal, b, init, limits, recording)
 
-    return with_dtype(each_column(solve, b, init), settings.dtype)
+    return with_dtype(each_column(solve, b, init), recording.dtype)
 
 
 def _method(

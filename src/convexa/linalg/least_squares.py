@@ -6,6 +6,7 @@ import jax
 
 from convexa.core import inputs
 from convexa.core.inputs import Array
+from convexa.core.loop import Recording
 from convexa.core.operators import as_operator, is_operator
 from convexa.core.solution import Solution
 from convexa.linalg import lsmr
@@ -13,7 +14,6 @@ from convexa.linalg.fit import Data, LeastSquares
 from convexa.linalg.fit_dense import solve_by_factoring
 from convexa.linalg.fit_operator import solve_by_products
 from convexa.linalg.rounds import Limits
-from convexa.linalg.system import Settings
 
 _ROUNDING_CAP = 0.02
 """The rank cut keeps the rounding error of Ax below about this share of b, in any precision."""
@@ -79,8 +79,7 @@ def lstsq(
         init = inputs.as_array("init", init.x if isinstance(init, Solution) else init)
         inputs.require_shape("init", init, (n, *b.shape[1:]), "like x")
         init = inputs.cast(init, b.dtype) if iterative and ridge is not None else None
-    length = inputs.static_count("history", history)
-    settings = Settings("lstsq", length, bool(iterates), bool(progress), result_dtype)
+    recording = Recording.of("lstsq", history, iterates, progress, result_dtype)
     limits = Limits.given(tol, max_iter, b.dtype)
     if iterative:
         if rcond is not None:
@@ -90,12 +89,12 @@ def lstsq(
         times, flipped = (
             each.bind(jax.ShapeDtypeStruct((k,), b.dtype)) for each, k in ((A, n), (A.T, m))
         )
-        return solve_by_products(Data(times, flipped, b, weights, ridge), init, limits, settings)
+        return solve_by_products(Data(times, flipped, b, weights, ridge), init, limits, recording)
     if rcond is not None:
         rcond = inputs.cast(inputs.scalar_option("rcond", rcond, may_be_zero=True), b.dtype)
     limits = limits._replace(cap=inputs.cast(_ROUNDING_CAP, b.dtype)) if tol is None else limits
     matrix = inputs.cast(inputs.as_array("A", A.todense()), b.dtype)
-    return solve_by_factoring(matrix, b, weights, ridge, rcond, limits, settings)
+    return solve_by_factoring(matrix, b, weights, ridge, rcond, limits, recording)
 
 
 def _probe(b: Array, n: int) -> jax.ShapeDtypeStruct:

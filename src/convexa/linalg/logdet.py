@@ -14,7 +14,7 @@ from convexa.core.control import vary_alike
 from convexa.core.dense import diagonal, epsilon, inverse_cholesky
 from convexa.core.implicit import finite_part, optimal_value
 from convexa.core.inputs import Array
-from convexa.core.loop import Log, Snapshot, final_status, iterate
+from convexa.core.loop import Log, Recording, Snapshot, final_status, iterate
 from convexa.core.operators import as_operator, is_operator, transposed
 from convexa.core.solution import Solution, extends_solution, with_dtype
 from convexa.core.status import Status, first_status, has_answer
@@ -22,7 +22,7 @@ from convexa.linalg.definite import invert_definite, is_invertible
 from convexa.linalg.methods import ConjugateGradient, Descent
 from convexa.linalg.precondition import Preconditioner
 from convexa.linalg.rounds import Limits, patience
-from convexa.linalg.system import Hermitian, Settings, guarded, identity, solve_system
+from convexa.linalg.system import Hermitian, guarded, identity, solve_system
 
 _LOG_SHIFTS = np.arange(-48, 49)
 """The trapezoid rule on these nodes is exact to 1e-8 for eigenvalues within 1e±13 of their mean."""
@@ -139,9 +139,9 @@ def _estimated(
     )
 
     def solve(z: jax.Array, start: jax.Array) -> jax.Array:
-        settings = Settings("logdet", 0, False, False, z.dtype)
+        recording = Recording("logdet", 0, False, False, z.dtype)
         solver = (ConjugateGradient, B, Partial(identity), None)
-        return solve_system(*solver, z, start, limits.for_derivative(), settings).x
+        return solve_system(*solver, z, start, limits.for_derivative(), recording).x
 
     found = has_answer(status)
     solved = jnp.where(found, jax.vmap(solve)(jnp.where(found, signs, 0), rough), 0)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
@@ -15,9 +14,8 @@ from convexa.core.closure import is_hoisted
 from convexa.core.control import vary_alike
 from convexa.core.dense import dot, epsilon, inner, length, noise, reciprocal, scaled, unit_of
 from convexa.core.implicit import finite_part, implicit_root
-from convexa.core.loop import Log
+from convexa.core.loop import Log, Recording
 from convexa.core.operators import transposed
-from convexa.core.progress import Meter
 from convexa.core.solution import Solution
 from convexa.core.status import Status, has_answer
 from convexa.linalg import rounds
@@ -75,16 +73,6 @@ class Hermitian(NamedTuple):
         return asymmetry > epsilon(u) ** 0.5 * (length(Au) + length(Av))
 
 
-class Settings(NamedTuple):
-    """The options that shape the compiled program."""
-
-    name: str
-    history: int
-    iterates: bool
-    progress: bool
-    dtype: np.dtype
-
-
 def identity(r: jax.Array) -> jax.Array:
     """The preconditioner that does nothing."""
     return r
@@ -98,7 +86,7 @@ def solve_system(
     b: jax.Array,
     init: jax.Array | None,
     limits: Limits,
-    settings: Settings,
+    recording: Recording,
 ) -> Solution:
     """Solve without derivatives, then attach those of the solution."""
     A, M, diagonal, b, init, limits = vary_alike((A, M, diagonal, b, init, limits))
@@ -108,11 +96,9 @@ def solve_system(
     method = lax.stop_gradient(make_method(fixed_A, M))
     definite = not isinstance(method, Minres)
     diagonal = diagonal if definite else None
-    meter = Meter(settings.name) if settings.progress else None
-    log = Log.start(b, settings.history, settings.iterates, meter)
+    log = recording.log(b)
     outcome, log = _run(method, diagonal, fixed_b, init, limits, log)
-    if meter is not None:
-        meter.close(outcome.residual)
+    log.close(outcome.residual)
 
     found = has_answer(outcome.status)
     inverse = functools.partial(_inverse, ConjugateGradient if definite else Minres)

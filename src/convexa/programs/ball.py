@@ -16,15 +16,13 @@ from convexa.core.control import vary_alike, zero_unless
 from convexa.core.dense import epsilon, unit_of
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import NO_BUDGET, Array
-from convexa.core.loop import Log, Snapshot, final_status, iterate
-from convexa.core.progress import Meter
+from convexa.core.loop import Log, Recording, Snapshot, final_status, iterate
 from convexa.core.solution import Solution, with_dtype
 from convexa.core.status import RUNNING, Status, first_status, has_answer
 from convexa.programs import engines
 from convexa.programs.data import Data
 from convexa.programs.derivative import differentiable
 from convexa.programs.problem import Outcome, Point
-from convexa.programs.solve import Settings
 
 _ROUNDS = 1000
 _LEAST_NEWCOMERS = 16
@@ -65,15 +63,9 @@ def enclosing_ball(
             inputs.as_array("init", init.x if isinstance(init, Solution) else init), points.dtype
         )
         inputs.require_shape("init", init, (dimension,), "like a point")
-    settings = Settings(
-        "enclosing_ball",
-        inputs.static_count("history", history),
-        bool(iterates),
-        bool(progress),
-        result,
-    )
+    recording = Recording.of("enclosing_ball", history, iterates, progress, result)
     return _solve(
-        points, init, inputs.tolerance(tol, points.dtype), inputs.budget(max_iter), settings
+        points, init, inputs.tolerance(tol, points.dtype), inputs.budget(max_iter), recording
     )
 
 
@@ -113,13 +105,13 @@ def _farthest(points: jax.Array, centre: jax.Array, count: int) -> tuple[jax.Arr
     return found, jnp.max(distances[found])
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames="recording")
 def _solve(
     points: jax.Array,
     init: jax.Array | None,
     tol: jax.Array,
     max_iter: jax.Array,
-    settings: Settings,
+    recording: Recording,
 ) -> Solution:
     points, init, tol, max_iter = vary_alike((points, init, tol, max_iter))
     (total, d), tol = points.shape, lax.stop_gradient(tol)
@@ -165,11 +157,9 @@ def _solve(
     blank = Outcome(Point(jnp.pad(centre, (0, 1)), y, y > 0), -worst, worst, jnp.int32(RUNNING))
     status = first_status((~valid, Status.INVALID_INPUT))
     first = _Round(y.astype(jnp.int32), blank, *_farthest(fixed, centre, joining), status)
-    meter = Meter(settings.method) if settings.progress else None
-    log = Log.start(origin, settings.history, settings.iterates, meter)
+    log = recording.log(origin)
     end, log = iterate(swap, first, observe, log, jnp.minimum(max_iter, _ROUNDS))
-    if meter is not None:
-        meter.close(end.outcome.residual)
+    log.close(end.outcome.residual)
 
     status = final_status(end.status, log, max_iter)
     found = has_answer(status)
@@ -183,5 +173,5 @@ def _solve(
     centre, radius, weights = (jnp.where(found, part, jnp.nan) for part in answer)
     figures = (status, log.iterations, end.outcome.residual, observe(end).x)
     return with_dtype(
-        Solution(centre, radius, weights, *figures, history=log.history), settings.dtype
+        Solution(centre, radius, weights, *figures, history=log.history), recording.dtype
     )

@@ -79,8 +79,7 @@ def _solve(
         x0 = jnp.where(linear.lb <= linear.ub, jnp.clip(x0, linear.lb, linear.ub), x0)
     fixed = lax.stop_gradient((program, x0, tol, max_iter, vary_alike(settings.log(x0), x0)))
     point, residual, status, log = one_by_one(sequential.solve)(*fixed)
-    if log.meter is not None:
-        log.meter.close(residual)
+    log.close(residual)
 
     found = has_answer(status)
     x, y, value = nonlinear.differentiable(program, None, point, status)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from convexa.core.control import choose, while_loop
-from convexa.core.dense import dot, epsilon, inner, largest, reciprocal
+from convexa.core.dense import dot, epsilon, inner, largest, noise, reciprocal, unit_of
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import NO_BUDGET, default_tol
 from convexa.core.loop import Log, Snapshot, final_status, iterate
@@ -166,6 +166,9 @@ def solve(
     """The last point, its residual, the status and the log."""
     f, g, linear = program
     blank, worst = jnp.zeros_like(_violations(program, x0)), jnp.full_like(tol, jnp.inf)
+    # A norm has no gradient at zero, which is a common start.
+    kinked = ~jnp.isfinite(largest(jax.jacrev(g)(x0)))
+    x0 += jnp.where(kinked, 1e-3 * unit_of(x0) * noise(1, x0)[0], 0)
     model = program.model(x0, blank)
     equality = standard_form(model).equality
     valid = ~is_invalid(model) & jnp.isfinite(f(x0)) & (tol >= 0) & (max_iter >= 0)

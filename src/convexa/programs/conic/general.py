@@ -11,6 +11,7 @@ import numpy as np
 
 from convexa.core import inputs
 from convexa.core.inputs import Array
+from convexa.core.loop import Recording
 from convexa.core.solution import Solution, with_dtype
 from convexa.core.trees import STATIC, pytree
 from convexa.programs.cones.exponential import Exponential
@@ -20,7 +21,6 @@ from convexa.programs.cones.semidefinite import PSD
 from convexa.programs.conic.product import Cones
 from convexa.programs.conic.solve import Limits, checked_options, solve
 from convexa.programs.data import Data
-from convexa.programs.solve import Settings
 
 
 @pytree
@@ -164,21 +164,21 @@ def conic(
     return _solve(arrays, order, product, warm, *options, equalities)
 
 
-@functools.partial(jax.jit, static_argnames=("settings", "equalities"))
+@functools.partial(jax.jit, static_argnames=("recording", "equalities"))
 def _solve(
     arrays: dict[str, jax.Array],
     order: _Order,
     cones: Cones,
     warm: Any,
     limits: Limits,
-    settings: Settings,
+    recording: Recording,
     equalities: int,
 ) -> Solution:
     source, weights, place = order
     A, G = jnp.split(weights[:, None] * arrays["A"][source], [equalities])
     b, h = jnp.split(weights * arrays["b"][source], [equalities])
     data = Data(arrays.get("P"), arrays["q"], A, b, G, h, None, None, None, arrays["offset"])
-    found = solve(data, cones, warm and (warm[0], weights * warm[1][source]), limits, settings)
+    found = solve(data, cones, warm and (warm[0], weights * warm[1][source]), limits, recording)
     proof = found.certificate._replace(weights=(found.certificate.weights / weights)[place])
     found = dataclasses.replace(found, dual=(found.dual / weights)[place], certificate=proof)
-    return with_dtype(found, settings.dtype)
+    return with_dtype(found, recording.dtype)

@@ -16,6 +16,7 @@ from convexa.core.control import vary_alike
 from convexa.core.dense import diagonal, dot, epsilon, largest, quotient, reciprocal, rescale
 from convexa.core.eigen import eigh
 from convexa.core.inputs import Array
+from convexa.core.loop import Recording
 from convexa.core.solution import Solution, with_dtype
 from convexa.core.status import Status, first_status
 from convexa.programs import nonlinear
@@ -28,7 +29,6 @@ from convexa.programs.conic.solve import Limits, checked_options, report, run
 from convexa.programs.data import Data, standard_form
 from convexa.programs.engines import is_convex
 from convexa.programs.problem import Point
-from convexa.programs.solve import Settings
 
 
 def qcqp(
@@ -123,9 +123,14 @@ def _constraints(quad: tuple[jax.Array, ...], x: jax.Array) -> jax.Array:
     return jax.vmap(_objective, (0, 0, None))(P, q, x[: q.shape[1]]) + r
 
 
-@functools.partial(jax.jit, static_argnames=("settings", "places"))
+@functools.partial(jax.jit, static_argnames=("recording", "places"))
 def _solve(
-    given: Data, quad: Any, init: Any, limits: Limits, settings: Settings, places: tuple[Entry, ...]
+    given: Data,
+    quad: Any,
+    init: Any,
+    limits: Limits,
+    recording: Recording,
+    places: tuple[Entry, ...],
 ) -> Solution:
     given, quad, limits = vary_alike((given, quad, limits))
     quad, linear = constraints.without_infinities(quad), constraints.with_soft_variables(given)
@@ -151,7 +156,7 @@ def _solve(
         return jnp.concatenate([z[: cones.start], (own[:, 0] + own[:, 1]) / units, z[cones.end :]])
 
     warm = constraints.warm_start(init, given, data, as_cones)
-    outcome, log = run(data, cones, warm, limits, settings, fault=fault)
+    outcome, log = run(data, cones, warm, limits, recording, fault=fault)
     (x, s, z, _), (tilt, (row, column, cost)) = outcome.point, outcome.units
     # Only the sum of a cone's first two multipliers is read, and undoing the tilt would blur it.
     boost = cones.map(
@@ -176,4 +181,4 @@ def _solve(
     found = constraints.named(
         found, given, whole, "quad", lambda y: tuple(place.of([y]) for place in places), proof
     )
-    return with_dtype(found, settings.dtype)
+    return with_dtype(found, recording.dtype)

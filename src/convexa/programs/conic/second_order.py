@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from convexa.core.inputs import Array
+from convexa.core.loop import Recording
 from convexa.core.solution import Solution, with_dtype
 from convexa.programs.cones.second_order import SecondOrder
 from convexa.programs.conic import constraints
@@ -15,7 +16,6 @@ from convexa.programs.conic.constraints import ConeDual, Entry
 from convexa.programs.conic.product import Cones
 from convexa.programs.conic.solve import Limits, checked_options, solve
 from convexa.programs.data import Data
-from convexa.programs.solve import Settings
 
 
 def socp(
@@ -80,13 +80,13 @@ def socp(
     return _solve(data, groups, init, *options, places)
 
 
-@functools.partial(jax.jit, static_argnames=("settings", "places"))
+@functools.partial(jax.jit, static_argnames=("recording", "places"))
 def _solve(
     given: Data,
     groups: Any,
     init: Any,
     limits: Limits,
-    settings: Settings,
+    recording: Recording,
     places: tuple[Entry, ...],
 ) -> Solution:
     groups = list(map(constraints.without_infinities, groups))
@@ -108,6 +108,6 @@ def _solve(
     def flat(x: jax.Array, dual: ConeDual) -> jax.Array:
         return jnp.concatenate([x[:0], *constraints.regrouped(dual.soc, places)])
 
-    found = solve(data, cones, constraints.warm_start(init, given, data, flat), limits, settings)
+    found = solve(data, cones, constraints.warm_start(init, given, data, flat), limits, recording)
     found = constraints.named(found, given, data, "soc", own, found.certificate.weights)
-    return with_dtype(found, settings.dtype)
+    return with_dtype(found, recording.dtype)

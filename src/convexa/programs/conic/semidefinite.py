@@ -13,6 +13,7 @@ from convexa.core.control import vary_alike
 from convexa.core.dense import dot, inner
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import Array
+from convexa.core.loop import Recording
 from convexa.core.slopes import with_slope
 from convexa.core.solution import Solution, with_dtype
 from convexa.core.status import RUNNING, Status
@@ -21,7 +22,6 @@ from convexa.programs.conic.derivative import differentiable
 from convexa.programs.conic.product import Cones
 from convexa.programs.conic.solve import Limits, checked_options, report, run
 from convexa.programs.data import Data
-from convexa.programs.solve import Settings
 
 
 class SemidefiniteDual(NamedTuple):
@@ -179,7 +179,7 @@ def _start(init: Any, blocks: _Blocks, m: int, dtype: Any) -> tuple[Any, Any] | 
     ), blocks.flatten(parts)
 
 
-@functools.partial(jax.jit, static_argnames=("settings", "blocks"))
+@functools.partial(jax.jit, static_argnames=("recording", "blocks"))
 def _solve(
     C: jax.Array,
     A: jax.Array,
@@ -187,7 +187,7 @@ def _solve(
     offset: jax.Array,
     warm: Any,
     limits: Limits,
-    settings: Settings,
+    recording: Recording,
     blocks: _Blocks,
 ) -> Solution:
     cones, m = blocks.cones(), len(b)
@@ -204,7 +204,7 @@ def _solve(
     C, G = symmetric(C), symmetric(-A.T)
     data, limits = vary_alike((Data(None, b, G[:0], b[:0], G, C, None, None, None, offset), limits))
     fault = jnp.where(jnp.all(jnp.isfinite(C)), RUNNING, Status.INVALID_INPUT.value)
-    outcome, log = run(data, cones, warm, limits, settings, dualised=True, fault=fault)
+    outcome, log = run(data, cones, warm, limits, recording, dualised=True, fault=fault)
     y, X, negated = differentiable(data, cones, limits.mu, outcome)
     value = inner(finite_part(C), X)
     value = with_slope(value, -negated) if limits.mu is None else value
@@ -221,4 +221,4 @@ def _solve(
         certificate=SemidefiniteCertificate(ray[:m], blocks.restore(weights)),
         history=history,
     )
-    return with_dtype(found, settings.dtype)
+    return with_dtype(found, recording.dtype)

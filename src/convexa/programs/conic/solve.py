@@ -8,15 +8,13 @@ from jax import lax
 
 from convexa.core import inputs
 from convexa.core.control import vary_alike
-from convexa.core.loop import Log
-from convexa.core.progress import Meter
+from convexa.core.loop import Log, Recording
 from convexa.core.solution import Solution
 from convexa.core.status import RUNNING, Status, first_status, has_answer
 from convexa.programs.conic import engine
 from convexa.programs.conic.derivative import differentiable
 from convexa.programs.conic.product import Cones
 from convexa.programs.data import Data
-from convexa.programs.solve import Settings
 
 
 class Limits(NamedTuple):
@@ -34,17 +32,15 @@ def checked_options(
     method: str,
     tol: Any,
     max_iter: Any,
-    *recording: Any,
-) -> tuple[Limits, Settings]:
+    *shown: Any,
+) -> tuple[Limits, Recording]:
     """`dtypes` are the working one and the result's. The rest say what to record."""
-    (dtype, result), (history, iterates, progress) = dtypes, recording
+    (dtype, result), (history, iterates, progress) = dtypes, shown
     inputs.one_of("method", method, "auto", "interior_point")
     limits = Limits(
         inputs.smoothing(smooth, dtype), inputs.tolerance(tol, dtype), inputs.budget(max_iter)
     )
-    return limits, Settings(
-        name, inputs.static_count("history", history), bool(iterates), bool(progress), result
-    )
+    return limits, Recording.of(name, history, iterates, progress, result)
 
 
 def run(
@@ -52,7 +48,7 @@ def run(
     cones: Cones,
     warm: Any,
     limits: Limits,
-    settings: Settings,
+    recording: Recording,
     *,
     dualised: bool = False,
     fault: Any = RUNNING,
@@ -65,13 +61,11 @@ def run(
     options = engine.Options(
         limits.mu, warm, limits.tol, limits.max_iter, jnp.asarray(fault, jnp.int32)
     )
-    meter = Meter(settings.method) if settings.progress else None
-    log = Log.start(data.h if dualised else data.q, settings.history, settings.iterates, meter)
+    log = recording.log(data.h if dualised else data.q)
     outcome, log = engine.solve(
         *vary_alike(lax.stop_gradient((data, cones, options, log))), dualised
     )
-    if meter is not None:
-        meter.close(outcome.point.residual)
+    log.close(outcome.point.residual)
     return outcome, log
 
 
@@ -91,9 +85,9 @@ def report(
     return Solution(answer[0], answer[1], answer[2], *figures)
 
 
-def solve(data: Data, cones: Cones, warm: Any, limits: Limits, settings: Settings) -> Solution:
+def solve(data: Data, cones: Cones, warm: Any, limits: Limits, recording: Recording) -> Solution:
     """The solution, whose `dual` has one entry for each row of the standard form."""
     data, cones, limits = vary_alike((data, cones, limits))
-    outcome, log = run(data, cones, warm, limits, settings)
+    outcome, log = run(data, cones, warm, limits, recording)
     x, z, value = differentiable(data, cones, limits.mu, outcome)
     return report((x, value, z), data.offset, outcome, log)

@@ -1,0 +1,1 @@
+"""Models that are fitted by a convex program."""
