@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import convexa as cx
 from convexa import Status, kernels
-from convexa.models import dual, subsets
+from convexa.models import gram, subsets
 
 RAW, LABELS = sklearn.datasets.load_breast_cancer(return_X_y=True)
 STANDARD = (RAW - RAW.mean(axis=0)) / RAW.std(axis=0)
@@ -156,7 +156,7 @@ def test_validation_gradients_on_real_data(C, linear):
 
 @pytest.mark.slow
 def test_rows_on_demand_and_a_free_set_too_large_to_factor(monkeypatch):
-    monkeypatch.setattr(dual, "HELD", 0)
+    monkeypatch.setattr(gram, "HELD", 0)
     monkeypatch.setattr(subsets, "LARGEST", 64)
     X, y = blobs(1500)
 

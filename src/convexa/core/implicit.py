@@ -105,6 +105,13 @@ def finite_part(array: jax.Array) -> jax.Array:
 finite_part.defjvp(lambda primals, tangents: (finite_part(*primals), tangents[0]))
 
 
+def finite_leaves(tree: Root) -> Root:
+    """`finite_part` of each leaf that is not an index."""
+    return jax.tree.map(
+        lambda leaf: finite_part(leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf, tree
+    )
+
+
 def derivative_where(live: jax.Array, tree: Root) -> Root:
     """The same values, with zero derivative unless `live`, even if NaN flows back to them.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core.batching import sharing
-from convexa.core.control import when
+from convexa.core.control import choose, when
 from convexa.core.dense import (
     dot,
     epsilon,
@@ -22,12 +22,9 @@ from convexa.core.dense import (
 from convexa.core.loop import Log, Snapshot, final_status, iterate
 from convexa.core.status import RUNNING, Status, first_status
 from convexa.models import pairs, subsets
-from convexa.models.gram import Gram
+from convexa.models.gram import Gram, Rough
 from convexa.models.kernels import Pairwise, Precomputed
 from convexa.models.pairs import Point
-
-HELD = 2**24
-"""The most entries of a kernel matrix that is stored."""
 
 _ROUNDS = 5000
 _CHEAP = 128
@@ -82,67 +79,67 @@ def noise_cap(like: jax.Array) -> float:
 
 
 class _State(NamedTuple):
-    """An iterate.
+    """An iterate, whose pull is exact at `anchor` and has moved by rough products since.
 
     Attributes:
+        error: About how far that has taken it from the truth.
         kept: The samples that stay in the working set.
-        level: The last working set's bias.
-        effort: The work since the last Newton step, in entries of K.
-        travel: How far the multipliers have moved since the pull was computed afresh.
+        effort: The work since the residual was `mark`, in entries of K.
+        polished: Whether the last step was Newton's.
     """
 
     point: Point
+    anchor: tuple[jax.Array, jax.Array]
+    error: jax.Array
     kept: jax.Array
-    level: jax.Array
     effort: jax.Array
-    travel: jax.Array
+    mark: jax.Array
+    polished: jax.Array
     residual: jax.Array
     status: jax.Array
 
 
-def _working_size(n: int) -> int:
-    return n if n <= 768 else 512 if n <= 4096 else 1024 if n <= 16384 else 2048
-
-
-def _pair_steps(
-    gram: Gram, sizes: jax.Array, state: _State, target: jax.Array
-) -> tuple[_State, jax.Array]:
-    """Improve the kept samples and the worst of the rest. Returns the new multipliers apart."""
-    point, n = state.point, len(sizes)
-    size = _working_size(n)
-    if size == n:
-        found, steps = pairs.ascend(gram.X, sizes, point, target / 2, 16 * n)
-        return state._replace(
-            effort=state.effort + 8.0 * n * steps.astype(sizes.dtype)
-        ), found.alpha
-    above, below, gap = (
-        point.rising() - state.level,
-        state.level - point.falling(),
-        point.violation(),
-    )
+def _working_set(state: _State, size: int) -> tuple[jax.Array, jax.Array]:
+    """The kept samples and the worst of the rest, and about the violation that is left outside."""
+    point, gap = state.point, state.point.violation()
+    level = jnp.where(jnp.any(state.kept), jnp.mean(point.pull, where=state.kept), point.bias())
+    above, below = point.rising() - level, level - point.falling()
+    # The very worst are alike, so a random factor spreads the choice.
     score = (
-        jnp.maximum(above, below) / gap * (1 + noise(1, sizes)[0] / 64)
-    )  # Ties would pick one class.
+        jnp.maximum(above, below) / gap * (1 + jnp.roll(noise(1, above)[0], jnp.argmax(above)) / 2)
+    )
     score = (
         jnp.where(state.kept, 1e3, score)
         .at[jnp.stack([jnp.argmax(above), jnp.argmax(below)])]
         .set(1e4)
     )
     chosen = lax.top_k(score.astype(jnp.float32), size)[1]
-    part = jax.tree.map(lambda array: array[chosen], point)
-    outside = jnp.max(score.at[chosen].set(0)) * gap
-    target = jnp.maximum(target / 2, jnp.maximum(outside / 2, gap / 1e3))
-    found, steps = pairs.ascend(
-        gram.block(chosen), sizes[chosen], part, jnp.minimum(target, gap / 4), 16 * size
+    return chosen, jnp.max(score.at[chosen].set(0)) * gap
+
+
+def _pair_steps(rough: Rough, state: _State, target: jax.Array) -> tuple[_State, jax.Array]:
+    """Returns the new multipliers apart."""
+    point, n, gap = state.point, len(state.kept), state.point.violation()
+    target = jnp.maximum(target / 2, gap / 3e3)
+    if rough.held is not None:
+        alpha, steps = pairs.ascend(rough.held, rough.unit, point, target, 8 * n)
+        return state._replace(effort=state.effort + n * steps.astype(gap.dtype)), alpha
+    size = min(max(n // 5, 1024), subsets.LARGEST, n)
+    chosen, outside = _working_set(state, size)
+    part, target = (
+        jax.tree.map(lambda array: array[chosen], point),
+        jnp.clip(outside / 10, target, gap / 4),
     )
-    newest = found.free & (lax.cumsum(found.free.astype(jnp.int32), reverse=True) <= size * 3 // 4)
-    moved = jnp.sum(found.alpha != part.alpha, dtype=sizes.dtype)
+    alpha, steps = pairs.ascend(rough.block(chosen), rough.unit, part, target, 8 * size)
+    free = part._replace(alpha=alpha).free
+    newest = free & (lax.cumsum(free.astype(jnp.int32), reverse=True) <= size * 3 // 4)
+    work = size * (steps.astype(gap.dtype) + size) + n * jnp.sum(
+        alpha != part.alpha, dtype=gap.dtype
+    )
     state = state._replace(
-        kept=jnp.zeros_like(state.kept).at[chosen].set(newest),
-        level=found.bias(),
-        effort=state.effort + 8.0 * size * steps.astype(sizes.dtype) + 4.0 * (size**2 + moved * n),
+        kept=jnp.zeros_like(state.kept).at[chosen].set(newest), effort=state.effort + work
     )
-    return state, point.alpha.at[chosen].set(found.alpha)
+    return state, point.alpha.at[chosen].set(alpha)
 
 
 def centred(K: jax.Array, live: jax.Array) -> jax.Array:
@@ -178,22 +175,29 @@ def _newton_step(gram: Gram, point: Point) -> jax.Array:
     return subsets.by_size(count, len(order), on_face)
 
 
+def _rounding(sizes: jax.Array, alpha: jax.Array) -> jax.Array:
+    """About the error of K·alpha, if that of K's entries is one."""
+    return jnp.sqrt(jnp.max(sizes)) * norm(alpha * jnp.sqrt(sizes))
+
+
 def _judged(sizes: jax.Array, task: Task, state: _State) -> _State:
     alpha, eps = state.point.alpha, epsilon(sizes)
-    reach = jnp.sqrt(jnp.max(sizes, where=alpha != 0, initial=0))
-    rounding = eps * reach * norm(alpha * jnp.sqrt(sizes))
-    residual = state.point.violation() * task.tol / _target(sizes, task, state.point)
-    blurred, hard = rounding > noise_cap(alpha), jnp.where(jnp.inf == task.C, alpha, 0)
+    residual = (
+        (state.point.violation() + state.error) * task.tol / _target(sizes, task, state.point)
+    )
+    blurred = eps * _rounding(jnp.where(alpha != 0, sizes, 0), alpha) > noise_cap(alpha)
+    hard, count = jnp.where(jnp.inf == task.C, alpha, 0), jnp.sum(state.point.free)
     # Where Newton's step is cheap it comes last, and takes the error from `tol` down to rounding.
-    count = jnp.sum(state.point.free)
-    rough = (state.effort > 0) & (count > 1) & (count <= _CHEAP) & (residual > 1e3 * eps)
+    unpolished = ~state.polished & (count > 1) & (count <= _CHEAP) & (residual > 1e3 * eps)
     status = first_status(
         (~jnp.isfinite(jnp.sum(state.point.pull)), Status.INVALID_INPUT),
         (blurred & (largest(hard) > 100 * largest(alpha - hard)), Status.INFEASIBLE),
         (blurred & (residual <= task.tol), Status.NOT_CONVERGED),
-        ((residual <= task.tol) & ~rough, Status.SOLVED),
+        ((residual <= task.tol) & ~unpolished, Status.SOLVED),
     )
-    return state._replace(residual=residual, status=status)
+    gained = residual < state.mark / 8
+    effort, mark = jnp.where(gained, 0, state.effort), jnp.where(gained, residual, state.mark)
+    return state._replace(residual=residual, status=status, effort=effort, mark=mark)
 
 
 def _target(sizes: jax.Array, task: Task, point: Point) -> jax.Array:
@@ -202,26 +206,41 @@ def _target(sizes: jax.Array, task: Task, point: Point) -> jax.Array:
     return jnp.maximum(task.tol, 4 * epsilon(sizes) * jnp.max(steps, where=point.free, initial=1))
 
 
-def _round(gram: Gram, sizes: jax.Array, task: Task, state: _State) -> _State:
+def _refreshed(gram: Gram, sizes: jax.Array, task: Task, state: _State) -> _State:
+    """Take the pull from the anchor, or afresh if the way from there is the longer."""
+    alpha, (before, pull) = state.point.alpha, state.anchor
+    afresh = _rounding(sizes, before) > 2 * _rounding(sizes, alpha)
+    pull = jnp.where(afresh, task.y, pull) - gram.times(alpha - jnp.where(afresh, 0, before))
+    return state._replace(
+        point=state.point._replace(pull=pull), anchor=(alpha, pull), error=0 * state.error
+    )
+
+
+def _round(rough: Rough, sizes: jax.Array, task: Task, state: _State) -> _State:
     point, count = state.point, jnp.sum(state.point.free, dtype=sizes.dtype)
-    # Newton's step is due once pair steps have cost as much as it would.
-    due = (state.effort > count**3 / 2) | (state.residual <= task.tol)
-    due &= (count > 1) & (count <= subsets.LARGEST)
+    target = _target(sizes, task, point)
+    # Newton's step is due once pair steps have cost as much as it would, and gained little.
+    due = (state.effort > count**3 / 2 + 2e5) | (state.residual <= task.tol)
+    due |= (count <= _CHEAP) & (state.residual < 1e-2) & (state.effort == 0)
+    due &= (count > 1) & (count <= subsets.LARGEST) & ~state.polished
     state, alpha = lax.cond(
         due,
-        lambda: (state._replace(effort=0 * state.effort), _newton_step(gram, point)),
-        lambda: _pair_steps(gram, sizes, state, _target(sizes, task, point)),
+        lambda: (state._replace(effort=0 * state.effort), _newton_step(rough.gram, point)),
+        lambda: _pair_steps(rough, state, target),
     )
-    travel = state.travel + jnp.sum(jnp.abs(alpha - point.alpha) * jnp.sqrt(sizes))
-    drifted = travel * jnp.sqrt(jnp.max(sizes)) * epsilon(sizes) > task.tol
-    drifted &= travel > 16 * jnp.sum(jnp.abs(alpha) * jnp.sqrt(sizes))
-    pull = jnp.where(drifted, task.y, point.pull) - gram.times(
-        alpha - jnp.where(drifted, 0, point.alpha)
+    move = alpha - point.alpha
+    point = point._replace(alpha=alpha, pull=point.pull - rough.times(move))
+    if sizes.dtype == jnp.float32:  # Nothing is more exact, so only the error of a detour counts.
+        detour = _rounding(sizes, state.anchor[0]) > 8 * _rounding(sizes, alpha)
+        farther = _rounding(sizes, alpha) > _rounding(sizes, state.anchor[0])
+        state, stale = state._replace(anchor=choose(farther, point[:2], state.anchor)), detour
+    else:
+        state = state._replace(error=state.error + pairs.ROUGHNESS * _rounding(sizes, move))
+        stale = state.error > jnp.maximum(target / 4, point.violation() / 8)
+    state = state._replace(point=point, polished=due)
+    return _judged(
+        sizes, task, when(stale, lambda: _refreshed(rough.gram, sizes, task, state), state)
     )
-    state = state._replace(
-        point=point._replace(alpha=alpha, pull=pull), travel=jnp.where(drifted, 0, travel)
-    )
-    return _judged(sizes, task, state)
 
 
 def _is_indefinite(gram: Gram, sizes: jax.Array, alpha: jax.Array) -> jax.Array:
@@ -231,8 +250,8 @@ def _is_indefinite(gram: Gram, sizes: jax.Array, alpha: jax.Array) -> jax.Array:
     return ~is_positive_definite(gram.block(chosen) + jnp.diag(shift))
 
 
-def _solve(suspect: bool, gram: Gram, rest: tuple[jax.Array, Task, Log]) -> tuple[Fit, Log]:
-    sizes, task, log = rest
+def _solve(rough: Rough, rest: tuple[jax.Array, Task, Log]) -> tuple[Fit, Log]:
+    gram, (sizes, task, log) = rough.gram, rest
     alpha, zero = task.y * task.start(), jnp.zeros_like(task.tol)
     point = Point(alpha, task.y, *task.limits())
     if task.init is not None:  # A start that is worse than none is dropped.
@@ -241,11 +260,18 @@ def _solve(suspect: bool, gram: Gram, rest: tuple[jax.Array, Task, Log]) -> tupl
         point = point._replace(
             alpha=jnp.where(good, alpha, 0), pull=task.y - jnp.where(good, pushed, 0)
         )
-    state = _judged(
-        sizes,
-        task,
-        _State(point, point.alpha > jnp.inf, point.bias(), zero, zero, zero, task.fault),
+    state = _State(
+        point,
+        point[:2],
+        zero,
+        alpha > jnp.inf,
+        zero,
+        zero + jnp.inf,
+        jnp.bool(False),
+        zero,
+        task.fault,
     )
+    state = _judged(sizes, task, state)
     state = state._replace(status=jnp.where(task.fault == RUNNING, state.status, task.fault))
 
     def observe(state: _State) -> Snapshot:
@@ -253,10 +279,10 @@ def _solve(suspect: bool, gram: Gram, rest: tuple[jax.Array, Task, Log]) -> tupl
         value = task.value(inner(alpha, task.y - pull), task.y * (pull - state.point.bias()))
         return Snapshot(value, state.residual, alpha * task.y)
 
-    advance = functools.partial(_round, gram, sizes, task)
+    advance = functools.partial(_round, rough, sizes, task)
     state, log = iterate(advance, state, observe, log, jnp.minimum(task.max_iter, _ROUNDS))
     status = final_status(state.status, log, task.max_iter)
-    if suspect:
+    if isinstance(gram.kernel, Precomputed | Pairwise):
         check = functools.partial(_is_indefinite, gram, sizes, state.point.alpha)
         status = jnp.where(
             when(task.fault == RUNNING, check, jnp.bool(False)), Status.NOT_CONVEX.value, status
@@ -266,6 +292,4 @@ def _solve(suspect: bool, gram: Gram, rest: tuple[jax.Array, Task, Log]) -> tupl
 
 def solve(gram: Gram, sizes: jax.Array, task: Task, log: Log) -> tuple[Fit, Log]:
     """Fit, without derivatives. `sizes` is K's diagonal. A batch that shares K computes it once."""
-    suspect = isinstance(gram.kernel, Precomputed | Pairwise)
-    prepare = Gram.held if len(sizes) ** 2 <= HELD else lambda gram: gram
-    return sharing(prepare, functools.partial(_solve, suspect))(gram, (sizes, task, log))
+    return sharing(Rough.of, _solve)((gram, sizes), (sizes, task, log))

@@ -1,7 +1,11 @@
-"""Kernels. Each is a pytree, so its parameters can be batched and differentiated."""
+"""Kernels. Each is a pytree, so its parameters can be batched and differentiated.
+
+`matrix(X, Z)` has the values between each row of X and each row of Z. `diagonal(X)` has those
+between each row and itself, which are NaN if a parameter is out of range.
+"""
 
 import dataclasses
-from typing import Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,22 +13,10 @@ from jax import lax
 from jax.tree_util import Partial
 
 from convexa.core.batching import in_any
-from convexa.core.dense import dot, epsilon, largest
+from convexa.core.dense import dot, largest
 from convexa.core.inputs import Array, default_tol
 from convexa.core.slopes import with_slope
 from convexa.core.trees import STATIC, pytree
-
-
-class Kernel(Protocol):
-    """A positive semidefinite similarity."""
-
-    def matrix(self, X: jax.Array, Z: jax.Array) -> jax.Array:
-        """Its values between each row of X and each row of Z."""
-        ...
-
-    def diagonal(self, X: jax.Array) -> jax.Array:
-        """Its values between each row and itself. They are NaN if a parameter is out of range."""
-        ...
 
 
 @pytree
@@ -60,22 +52,23 @@ class RBF:
 
     gamma: Array
 
-    def matrix(self, X: jax.Array, Z: jax.Array) -> jax.Array:
-        gamma = jnp.broadcast_to(self.gamma, X.shape[1:])[None, :]
+    def matrix(self, X: jax.Array, Z: jax.Array, dtype: Any = None) -> jax.Array:
+        """With a `dtype`, the values are only as exact as that."""
+        gamma, dtype = jnp.broadcast_to(self.gamma, X.shape[1:])[None, :], dtype or X.dtype
         of_x, of_z = (jnp.sum(gamma * rows * rows, axis=1) for rows in (X, Z))
 
         def expanded() -> jax.Array:
-            return dot(2 * gamma * X, Z.T) - of_x[:, None] - of_z[None, :]
+            left, right, a, b = (part.astype(dtype) for part in (2 * gamma * X, Z, of_x, of_z))
+            return jnp.exp(dot(left, right.T) - a[:, None] - b[None, :])
 
         def exact() -> jax.Array:
             left, right, weights = lax.stop_gradient((X, Z, gamma))
             exponent = lax.map(lambda x: -jnp.sum(weights * (right - x[None]) ** 2, axis=1), left)
-            return jnp.exp(with_slope(exponent, _twin(X, Z, gamma)))
+            return jnp.exp(with_slope(exponent, _twin(X, Z, gamma)).astype(dtype))
 
         # One product is far quicker, but the squares of points far from the origin cancel.
-        noise = 2 * epsilon(X) * jnp.minimum(largest(of_x), largest(of_z))
-        far = in_any(lax.stop_gradient(noise) > default_tol(X.dtype))
-        return lax.cond(far, exact, lambda: jnp.exp(expanded()))
+        noise = 2 * float(jnp.finfo(dtype).eps) * jnp.minimum(largest(of_x), largest(of_z))
+        return lax.cond(in_any(lax.stop_gradient(noise) > default_tol(dtype)), exact, expanded)
 
     def diagonal(self, X: jax.Array) -> jax.Array:
         return jnp.where(
@@ -97,10 +90,6 @@ def _twin(X: jax.Array, Z: jax.Array, gamma: jax.Array) -> jax.Array:
 @pytree
 class Precomputed:
     """X holds the kernel's values: one row per sample, one column per training sample."""
-
-    def matrix(self, X: jax.Array, Z: jax.Array) -> jax.Array:
-        """Z holds the columns' numbers."""
-        return X[:, Z]
 
     def diagonal(self, X: jax.Array) -> jax.Array:
         return jnp.diagonal(X) + 0 * jnp.sum(X, axis=1)

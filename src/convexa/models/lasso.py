@@ -12,7 +12,7 @@ from convexa.core import inputs
 from convexa.core.batching import one_by_one
 from convexa.core.control import vary_alike
 from convexa.core.dense import dot, largest, quotient, unit_of
-from convexa.core.implicit import finite_part
+from convexa.core.implicit import finite_leaves, finite_part
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
 from convexa.core.operators import as_operator, is_operator
@@ -172,7 +172,9 @@ def _prepare(data: _Data, intercept: bool) -> _Prepared:
         X, finite = X - origin[None, :] if intercept else X, jnp.bool(True)
     level = lax.stop_gradient(dot(shares, y)) * intercept
     unit = unit_of(finite_part(y - level))
-    problem = Regression(X, (y - level) / unit, shares, shares * intercept, 0 * origin, 0 * origin)
+    problem = Regression(X, (y - level) / unit, shares, shares * intercept, *[0 * origin] * 3)
+    if intercept:
+        problem = problem._replace(means=finite_leaves(problem).correlations(jnp.ones_like(y)))
     spreads = lax.stop_gradient(problem).spreads()
     valid = finite & jnp.isfinite(largest(spreads)) & jnp.isfinite(largest(y))
     valid &= (jnp.min(weights) >= 0) & (largest(weights) > 0) & jnp.isfinite(largest(weights))

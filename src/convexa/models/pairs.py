@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from convexa.core.batching import put, take
 from convexa.core.control import while_loop
-from convexa.core.dense import epsilon, near_argmax
+from convexa.core.dense import clamp, near_argmax, unit_of
 
 
 class Point(NamedTuple):
@@ -48,39 +49,57 @@ class Point(NamedTuple):
         return jnp.sum(jnp.where(known, ends, 0)) / jnp.maximum(jnp.sum(known, dtype=ends.dtype), 1)
 
 
+ROUGHNESS = 2e-6
+"""About the relative error of a kernel value that was computed in float32."""
+
+
 def ascend(
-    K: jax.Array, sizes: jax.Array, start: Point, target: jax.Array, budget: int
-) -> tuple[Point, jax.Array]:
-    """Step until no pair is off by more than `target`, and count. `sizes` is K's diagonal.
+    K: jax.Array, unit: jax.Array, start: Point, target: jax.Array, budget: int
+) -> tuple[jax.Array, jax.Array]:
+    """Step until no pair is off by more than `target`. Returns the multipliers and the step count.
 
     Each pair is the hardest pull upwards and, as Fan, Chen and Lin choose it, the partner that
-    gains most.
+    gains most. The matrix is unit·K. Only the multipliers need more than K's float32.
     """
-    lower, upper = start.lower, start.upper
-    flat = 4 * epsilon(K) * sizes + jnp.finfo(K.dtype).tiny ** 0.5
+    (first, pull, lower, upper), scale = start, unit_of(start.violation())
+    sizes = lax.slice(K.ravel(), (0,), (len(first) ** 2,), (len(first) + 1,))
+    flat, target = 4 * ROUGHNESS * sizes + 1e-20, (target / scale).astype(K.dtype)
+    # A wall of −∞ keeps a multiplier from being chosen to rise, or to fall.
+    walls = [jnp.where(room, 0, jnp.float32(-jnp.inf)) for room in (first < upper, first > lower)]
+    scale, pull = scale / unit, ((pull - start.bias()) / scale).astype(K.dtype)
 
     def step(carry: tuple) -> tuple:
-        alpha, pull, level, count, _ = carry
-        i = near_argmax(jnp.where(alpha < upper, pull - level, -jnp.inf))
-        row, gaps = take(K, i), take(pull, i) - pull
-        curvatures = jnp.where((bend := take(sizes, i) + sizes - 2 * row) > flat, bend, flat)
-        eligible = (alpha > lower) & (gaps > target)
-        j = near_argmax(jnp.where(eligible, gaps * gaps / curvatures * take(flat, i), -1))
+        alpha, pull, ceilings, floors, level, count, _ = carry
+        i = near_argmax(pull - level + ceilings)
+        gaps, bends = (
+            take(pull, i) + take(ceilings, i) - pull + floors,
+            take(sizes, i) + sizes - 2 * take(K, i),
+        )
+        j = near_argmax(jnp.where(gaps > target, gaps * gaps / clamp(bends, flat, jnp.inf), -1))
         (a_i, top), (a_j, bottom) = (
-            (take(alpha, i), take(upper, i)),
-            (take(alpha, j), take(lower, j)),
+            (take(alpha, k), take(end, k)) for k, end in ((i, upper), (j, lower))
         )
         gap = take(pull, i) - take(pull, j)
-        curvature = jnp.maximum(take(sizes, i) + take(sizes, j) - 2 * take(row, j), take(flat, j))
+        bend = jnp.maximum(take(sizes, i) + take(sizes, j) - 2 * take(take(K, i), j), take(flat, j))
         going = (gap > target) & (a_i < top) & (a_j > bottom)
-        move = jnp.where(
-            going, jnp.minimum(gap / curvature, jnp.minimum(top - a_i, a_j - bottom)), 0
+        room = jnp.minimum(top - a_i, a_j - bottom)
+        move = jnp.where(going, jnp.minimum(scale * (gap / bend).astype(scale.dtype), room), 0)
+        a_i, a_j = (
+            jnp.where(move == top - a_i, top, a_i + move),
+            jnp.where(move == a_j - bottom, bottom, a_j - move),
         )
-        new_i = jnp.where(move == top - a_i, top, a_i + move)
-        new_j = jnp.where(move == a_j - bottom, bottom, a_j - move)
-        pull -= move * (row - take(K, j))
-        return put(put(alpha, i, new_i), j, new_j), pull, take(pull, i), count + 1, going
+        a_i, a_j, change, going = lax.optimization_barrier(
+            (a_i, a_j, (move / scale).astype(K.dtype), going)
+        )
+        pull -= change * (take(K, i) - take(K, j))
+        for k, new in ((i, a_i), (j, a_j)):
+            alpha = put(alpha, k, new)
+            ceilings = put(ceilings, k, jnp.where(new < take(upper, k), 0, jnp.float32(-jnp.inf)))
+            floors = put(floors, k, jnp.where(new > take(lower, k), 0, jnp.float32(-jnp.inf)))
+        # After a long way, K's own error outweighs the pulls.
+        going &= (jnp.abs(a_i - take(first, i)) / scale).astype(K.dtype) * take(flat, i) < 4
+        return alpha, pull, ceilings, floors, take(pull, i), count + 1, going
 
-    first = (start.alpha, start.pull, start.bias(), jnp.int32(0), jnp.bool(True))
-    alpha, pull, _, count, _ = while_loop(lambda carry: carry[4] & (carry[3] < budget), step, first)
-    return Point(alpha, pull, lower, upper), count
+    state = (first, pull, *walls, jnp.float32(0), jnp.int32(0), jnp.bool(True))
+    alpha, *_, count, _ = while_loop(lambda carry: carry[-1] & (carry[-2] < budget), step, state)
+    return alpha, count

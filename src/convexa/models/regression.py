@@ -10,12 +10,13 @@ from jax.tree_util import Partial
 from convexa.core.batching import one_by_one
 from convexa.core.control import vary_alike, zero_unless
 from convexa.core.dense import clamp, dot, epsilon, inner, largest, noise, quotient
-from convexa.core.implicit import finite_part, implicit_root, optimal_value
+from convexa.core.implicit import finite_leaves, implicit_root, optimal_value
 from convexa.core.inputs import default_tol
 from convexa.linalg import jacobians
 from convexa.models import subsets
 
 _PROBES = 16
+_STRIP = 2**17
 _MOST_TERMS = 1000
 """The terms of Xw count up to this many times y: huge weights excuse no more."""
 
@@ -30,13 +31,14 @@ class Products(NamedTuple):
 class Regression(NamedTuple):
     """½ Σ shares_i·(y − Xw − intercept)_i² + Σ l1_j·|w_j| + ½ Σ l2_j·w_j².
 
-    `averaging` is `shares` if there is an intercept, and otherwise zero.
+    `averaging` is `shares` if there is an intercept, and otherwise zero. `means` is Xᵀaveraging.
     """
 
     X: jax.Array | Products
     y: jax.Array
     shares: jax.Array
     averaging: jax.Array
+    means: jax.Array
     l1: jax.Array
     l2: jax.Array
 
@@ -65,12 +67,36 @@ class Regression(NamedTuple):
         """Their Hessian times v."""
         return self.correlations(self.centred(self.times(v))) + self.l2 * v
 
+    def _by_strips(self, chosen: jax.Array, use: Callable[..., jax.Array]) -> jax.Array:
+        """`use(these columns, centred; shares)` for each strip of rows, which stays in cache."""
+        X, m = self.X, len(self.y)
+        assert not isinstance(X, Products)
+        count = -(-m // max(_STRIP // len(chosen), len(chosen)))
+        rows = jnp.arange(-(-m // count) * count, dtype=jnp.int32).reshape(count, -1)
+
+        def strip(rows: jax.Array) -> jax.Array:
+            places = (jnp.minimum(rows, m - 1)[:, None], chosen[None, :])
+            columns = X.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return use(
+                columns - self.means[chosen][None, :],
+                self.shares.at[rows].get(mode="fill", fill_value=0),
+            )
+
+        return jax.lax.map(strip, rows)
+
     def block(self, chosen: jax.Array) -> jax.Array:
         """These rows and columns of their Hessian."""
-        assert not isinstance(self.X, Products)
-        columns = self.X[:, chosen]
-        columns = jnp.sqrt(self.shares)[:, None] * (columns - dot(self.averaging, columns)[None, :])
-        return dot(columns.T, columns) + jnp.diag(self.l2[chosen])
+
+        def gram(columns: jax.Array, shares: jax.Array) -> jax.Array:
+            columns *= jnp.sqrt(shares)[:, None]
+            return dot(columns.T, columns)
+
+        return jnp.sum(self._by_strips(chosen, gram), axis=0) + jnp.diag(self.l2[chosen])
+
+    def residual_of(self, chosen: jax.Array, w: jax.Array) -> jax.Array:
+        """`residual`, where these are the only weights that are not zero."""
+        fitted = self._by_strips(chosen, lambda columns, _: jnp.sum(columns * w[None, :], axis=1))
+        return self.centred(self.y) - fitted.ravel()[: len(self.y)]
 
     def spreads(self) -> jax.Array:
         """Each centred column's mean square, or zero if it is constant. An operator's are rough."""
@@ -82,11 +108,9 @@ class Regression(NamedTuple):
             squares = jax.lax.map(lambda v: self.correlations(self.centred(v)) ** 2, probes).mean(
                 axis=0
             )
-            means = self.X.flipped(self.averaging)
         else:
-            means = dot(self.averaging, self.X)
-            squares = jnp.sum(self.shares[:, None] * (self.X - means[None, :]) ** 2, axis=0)
-        return jnp.where(squares <= (32 * epsilon(squares) * means) ** 2, 0, squares)
+            squares = jnp.sum(self.shares[:, None] * (self.X - self.means[None, :]) ** 2, axis=0)
+        return jnp.where(squares <= (32 * epsilon(squares) * self.means) ** 2, 0, squares)
 
     def value(self, w: jax.Array, r: jax.Array) -> jax.Array:
         """The objective."""
@@ -169,11 +193,9 @@ def differentiable(
     problem: Regression, w: jax.Array, value: jax.Array, sizes: jax.Array, found: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """w, the intercept and the value as functions of the problem. The support keeps its signs."""
-    problem = jax.tree.map(
-        lambda leaf: finite_part(leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf, problem
-    )
+    problem = finite_leaves(problem)
     w, value = zero_unless(found, (w, value))
     support = _Support(jnp.sign(w), (w != 0) | found & (problem.l1 == 0) & (sizes > 0))
     w = implicit_root(_condition, _inverse, w, problem, support, found)
-    intercept = inner(problem.averaging, problem.y - problem.times(w))
+    intercept = inner(problem.averaging, problem.y) - inner(problem.means, w)
     return w, intercept, optimal_value(_lagrangian, value, w, problem, support)

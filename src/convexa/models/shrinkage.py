@@ -1,36 +1,33 @@
 """Fit an elastic net: by working sets if X is an array, else by accelerated proximal steps."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.tree_util import Partial
 
 from convexa.core.batching import put, take
 from convexa.core.control import choose, repeat, when, while_loop
 from convexa.core.dense import clamp, diagonal, dot, epsilon, inner, largest, quotient, reciprocal
 from convexa.core.loop import Log, Snapshot, final_status, iterate
 from convexa.core.status import RUNNING, Status, first_status
-from convexa.linalg.spectrum import extremes
 from convexa.models import subsets
 from convexa.models.regression import Products, Regression, judge, violations
 
 _ROUNDS, _PROXIMAL_ROUNDS = 200, 5000
 _STEPS = 20
-"""Proximal steps, or sweeps of coordinates, between tests."""
+"""Proximal steps between tests."""
 
 
 class State(NamedTuple):
-    """An iterate. `ahead` and `momentum` are those of the proximal steps."""
+    """An iterate. It has the residual r, and what the proximal steps remember."""
 
     w: jax.Array
+    r: jax.Array
     pull: jax.Array
     value: jax.Array
     residual: jax.Array
-    ahead: jax.Array
-    momentum: jax.Array
+    memory: tuple
     status: jax.Array
 
 
@@ -72,13 +69,21 @@ def _improve(
     def unmet(w: jax.Array, pull: jax.Array) -> jax.Array:
         return jnp.any(jnp.abs(violations(w, pull, l1)) > targets)
 
+    def sweeps(point: tuple, most: int) -> tuple:
+        return while_loop(
+            lambda carry: (carry[2] == 0) | (carry[2] < most) & unmet(*carry[:2]),
+            lambda carry: (*_sweep(H, l1, *carry[:2]), carry[2] + 1),
+            (*point, jnp.int32(0)),
+        )[:2]
+
     def cycle(carry: tuple) -> tuple:
         point, count = carry[:2], carry[2]
-        point = when(count % _STEPS == _STEPS - 1, lambda: _newton_step(H, l1, *point), point)
-        return *_sweep(H, l1, *point), count + 1
+        return *sweeps(
+            when(count > 0, lambda: _newton_step(H, l1, *point), point), 10 + len(w) // 2
+        ), count + 1
 
     return while_loop(
-        lambda carry: (carry[2] < 8 * _STEPS) & ((carry[2] == 0) | unmet(*carry[:2])),
+        lambda carry: (carry[2] == 0) | (carry[2] < 8) & unmet(*carry[:2]),
         cycle,
         (w, pull, jnp.int32(0)),
     )[0]
@@ -96,28 +101,47 @@ def _working_round(problem: Regression, sizes: jax.Array, tol: jax.Array, state:
         tol / 16 * jnp.where(l1 > 0, jnp.minimum(l1, terms), terms), epsilon(w) * terms
     )
 
-    def on_set(size: int) -> jax.Array:
+    def on_set(size: int) -> State:
         chosen = jnp.arange(size, dtype=jnp.int32)
         chosen = chosen if size == len(w) else lax.top_k(score.astype(jnp.float32), size)[1]
         live = sizes[chosen] > 0
         H = jnp.where(live[:, None] & live[None, :], problem.block(chosen), 0)
-        return w.at[chosen].set(
-            _improve(H, l1[chosen], w[chosen], jnp.where(live, pull[chosen], 0), targets[chosen])
+        part = _improve(H, l1[chosen], w[chosen], jnp.where(live, pull[chosen], 0), targets[chosen])
+        new, narrow = w.at[chosen].set(part), 8 * size < len(w) and size < subsets.LARGEST
+        return state._replace(
+            w=new, r=problem.residual_of(chosen, part) if narrow else problem.residual(new)
         )
 
-    return state._replace(w=subsets.by_size(wanted, len(w), on_set))
+    return subsets.by_size(wanted, len(w), on_set)
 
 
-def _proximal_round(problem: Regression, steps: jax.Array, state: State) -> State:
+def _proximal_round(problem: Regression, sizes: jax.Array, tol: jax.Array, state: State) -> State:
+    """The step lengthens while it can: near the answer only the support's curvature limits it."""
+    metric = reciprocal(sizes**2, 0)
+
     def advance(_: jax.Array, carry: tuple) -> tuple:
-        w, ahead, momentum = carry
-        aim = ahead + steps * problem.pull(ahead, problem.residual(ahead))
-        new = aim - clamp(aim, -steps * problem.l1, steps * problem.l1)
-        momentum = jnp.where(inner(quotient(ahead - new, steps), new - w) > 0, 0, momentum + 1)
-        return new, new + momentum / (momentum + 3) * (new - w), momentum
+        here, (ahead, momentum, length) = carry
+        steps = length * metric
+        aim = ahead[0] + steps * problem.pull(*ahead)
+        move = aim - clamp(aim, -steps * problem.l1, steps * problem.l1) - ahead[0]
+        change = problem.centred(problem.times(move))
+        bend = inner(problem.shares * change, change) + inner(problem.l2 * move, move)
+        longest, new = (
+            inner(sizes * move, sizes * move) / bend,
+            (ahead[0] + move, ahead[1] - change),
+        )
+        momentum = jnp.where(inner(sizes**2 * move, new[0] - here[0]) < 0, 0, momentum + 1)
+        onward = jax.tree.map(lambda a, b: a + momentum / (momentum + 3) * (a - b), new, here)
+        taken = (new, (onward, momentum, jnp.where(longest > 1.5 * length, 1.1 * length, length)))
+        return choose(longest < length, (here, (ahead, carry[1][1], 0.8 * longest)), taken)
 
-    w, ahead, momentum = repeat(_STEPS, advance, (state.w, state.ahead, state.momentum))
-    return state._replace(w=w, ahead=ahead, momentum=momentum)
+    lead, *rest = state.memory
+    here = (state.w, state.r)
+    here, (ahead, *rest) = repeat(
+        _STEPS, advance, (here, (jax.tree.map(jnp.add, here, lead), *rest))
+    )
+    memory = (jax.tree.map(jnp.subtract, ahead, here), *rest)
+    return state._replace(w=here[0], r=problem.residual(here[0]), memory=memory)
 
 
 def solve(
@@ -130,8 +154,8 @@ def solve(
     """Fit, without derivatives. `options` are tol, max_iter and the status of bad input."""
     (tol, max_iter, fault), zero = options, jnp.zeros_like(sizes)
 
-    def judged(state: State, r: jax.Array | None = None) -> State:
-        r = problem.residual(state.w) if r is None else r
+    def judged(state: State) -> State:
+        r = state.r
         pull, value = problem.pull(state.w, r), problem.value(state.w, r)
         residual = judge(problem, sizes, state.w, r, pull)
         status = first_status(
@@ -146,17 +170,14 @@ def solve(
         warm = jnp.where(sizes > 0, init, 0)
         left = problem.residual(warm)
         w, r = choose(problem.value(warm, left) < problem.value(w, r), (warm, left), (w, r))
-    advance, rounds = functools.partial(_working_round, problem, sizes, tol), _ROUNDS
-    if isinstance(problem.X, Products):
-        metric = reciprocal(sizes**2, 0)
-        top = extremes(
-            Partial(Regression.curvature, problem), Partial(jnp.multiply, metric), zero, 12
-        )[1]
-        advance = functools.partial(_proximal_round, problem, metric * reciprocal(1.1 * top))
-        rounds = _PROXIMAL_ROUNDS
+    by_products = isinstance(problem.X, Products)
+    advance, rounds = (
+        (_proximal_round, _PROXIMAL_ROUNDS) if by_products else (_working_round, _ROUNDS)
+    )
+    memory = ((zero, 0 * r), 0 * tol, jnp.ones_like(tol)) if by_products else ()
     state, log = iterate(
-        lambda state: judged(advance(state)),
-        judged(State(w, w, tol, tol, w, 0 * tol, fault), r),
+        lambda state: judged(advance(problem, sizes, tol, state)),
+        judged(State(w, r, w, tol, tol, memory, fault)),
         lambda state: Snapshot(state.value, state.residual, state.w),
         log,
         jnp.minimum(max_iter, rounds),

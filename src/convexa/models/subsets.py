@@ -23,7 +23,7 @@ T = TypeVar("T")
 LARGEST = 4096
 """The order of the largest matrix that is factored."""
 
-_SMALLEST = 64
+_SIZES = (64, 96, 160, 256, 512, 1024, 2048)
 
 
 def members(mask: jax.Array, length: int | None = None) -> tuple[jax.Array, jax.Array]:
@@ -53,9 +53,9 @@ def sum_over(
 
 
 def by_size(count: jax.Array, most: int, work: Callable[[int], T]) -> T:
-    """`work(size)`, for the least size that holds `count`. Sizes double, up to `most`."""
+    """`work(size)`, for the least size that holds `count`. Each size is compiled, up to `most`."""
     most = min(most, LARGEST)
-    sizes = [_SMALLEST << k for k in range(LARGEST.bit_length()) if 1.4 * (_SMALLEST << k) < most]
+    sizes = [size for size in _SIZES if 1.25 * size < most]
     branches = [functools.partial(work, size) for size in (*sizes, most)]
     return lax.switch(jnp.sum(count > jnp.array(sizes, jnp.int32), dtype=jnp.int32), branches)
 

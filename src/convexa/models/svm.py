@@ -23,7 +23,7 @@ from convexa.models import dual, primal, subsets, svm_derivative
 from convexa.models.classifier import Classifier, checked_labels, signs
 from convexa.models.dual import Fit, Task
 from convexa.models.gram import Gram
-from convexa.models.kernels import RBF, Kernel, Linear, Pairwise, Polynomial, Precomputed
+from convexa.models.kernels import RBF, Linear, Pairwise, Polynomial, Precomputed
 from convexa.models.svm_derivative import Answer
 
 
@@ -131,7 +131,7 @@ def svm(
     return dataclasses.replace(model, names=names)
 
 
-def _checked_kernel(kernel: Any, parameters: dict[str, Any], X: Any) -> Kernel:
+def _checked_kernel(kernel: Any, parameters: dict[str, Any], X: Any) -> Any:
     for name, value in parameters.items():
         if value.ndim:
             shape = X.shape[1:] if isinstance(kernel, RBF) else ()
