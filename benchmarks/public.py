@@ -25,14 +25,14 @@ DENSE_SIZE = 2500
 ACCURACY = 1e-6
 
 
-def from_ranges(matrix: np.ndarray, low: np.ndarray, high: np.ndarray) -> Program:
+def from_ranges(matrix: scipy.sparse.csr_array, low: np.ndarray, high: np.ndarray) -> Program:
     """Split low ≤ matrix·x ≤ high into equalities and inequalities."""
     equal = low == high
     above, below = ~equal & np.isfinite(high), ~equal & np.isfinite(low)
     return {
         "A": matrix[equal],
         "b": high[equal],
-        "G": np.vstack([matrix[above], -matrix[below]]),
+        "G": scipy.sparse.vstack([matrix[above], -matrix[below]], "csr"),
         "h": np.concatenate([high[above], -low[below]]),
     }
 
@@ -42,8 +42,8 @@ def read_mat(path: Path) -> Program:
     file = scipy.io.loadmat(path, spmatrix=False)
     q, r, low, high = (file[name].ravel().astype(float) for name in "qrlu")
     low, high = np.where(low <= -1e20, -np.inf, low), np.where(high >= 1e20, np.inf, high)
-    P, A = (file[name].toarray().astype(float) for name in "PA")
-    m = len(A) - len(q)
+    P, A = (file[name].tocsr().astype(float) for name in "PA")
+    m = A.shape[0] - len(q)
     rows = from_ranges(A[:m], low[:m], high[:m])
     return {"P": P, "q": q, "offset": r[0], "lb": low[m:], "ub": high[m:], **rows}
 
@@ -67,7 +67,7 @@ def read_mps(path: Path) -> Program:
     highs.readModel(str(path))
     lp = highs.getLp()
     entries = (lp.a_matrix_.value_, lp.a_matrix_.index_, lp.a_matrix_.start_)
-    matrix = scipy.sparse.csc_array(entries, shape=(lp.num_row_, lp.num_col_)).toarray()
+    matrix = scipy.sparse.csc_array(entries, shape=(lp.num_row_, lp.num_col_)).tocsr()
     rows = from_ranges(matrix, np.array(lp.row_lower_), np.array(lp.row_upper_))
     bounds = {"lb": np.array(lp.col_lower_), "ub": np.array(lp.col_upper_)}
     return {"q": np.array(lp.col_cost_), "offset": lp.offset_, **bounds, **rows}

@@ -9,6 +9,7 @@ import gzip
 import re
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -35,28 +36,41 @@ def solve_sdpa(text: str) -> tuple[cx.Solution, str, float]:
     return found, swapped.get(Status(found.status), "optimal"), -float(found.value)
 
 
-def solve_cbf(text: str) -> tuple[cx.Solution, str, float]:
-    """A minimisation over linear and second-order cones, on the variables and on Ax + b."""
+def read_cbf(text: str) -> dict[str, Any]:
+    """The arguments of `conic`, from linear and second-order cones on x and on Ax + b."""
     clean = "\n".join(line for line in text.splitlines() if not line.startswith("#"))
     parts = [part.strip().splitlines() for part in clean.split("\n\n") if part.strip()]
     head = {part[0]: part[1].split() for part in parts}
     body = {part[0]: [line.split() for line in part[2:]] for part in parts}
     n, m = int(head["VAR"][0]), int(head["CON"][0])
 
-    def array(name: str, *shape: int) -> np.ndarray:
+    def array(name: str, *shape: int) -> Any:
         entries = np.array(body.get(name, []), float).reshape(-1, len(shape) + 1).T
-        return scipy.sparse.coo_array((entries[-1], entries[:-1].astype(int)), shape).toarray()
+        found = scipy.sparse.coo_array((entries[-1], entries[:-1].astype(int)), shape)
+        return found if len(shape) == 2 else found.toarray()
 
-    rows = np.vstack([array("ACOORD", m, n), np.eye(n)])
+    rows = scipy.sparse.vstack([array("ACOORD", m, n), scipy.sparse.eye_array(n)])
     side = np.append(array("BCOORD", m), np.zeros(n))
     kinds = {"L=": cx.cones.Zero, "L+": cx.cones.Nonnegative, "L-": cx.cones.Nonnegative}
     listed = [(kind, int(size)) for kind, size in body["CON"] + body["VAR"]]
     signs = np.concatenate([[{"F": 0, "L-": -1}.get(kind, 1)] * size for kind, size in listed])
-    cones = [(kinds | {"Q": cx.cones.SecondOrder})[kind](k) for kind, k in listed if kind != "F"]
-    A, b = -(signs[:, None] * rows)[signs != 0], (signs * side)[signs != 0]
-    found = cx.conic(
-        None, array("OBJACOORD", n), A, b, cones, offset=float(head.get("OBJBCOORD", [0])[0])
+    cones = [kinds.get(kind, cx.cones.SecondOrder)(k) for kind, k in listed if kind != "F"]
+    turn, starts = (
+        scipy.sparse.eye_array(m + n, format="lil"),
+        np.cumsum([0, *(k for _, k in listed)]),
     )
+    for (kind, _), first in zip(listed, starts, strict=False):
+        if kind == "QR":  # A rotated cone.
+            turn[first : first + 2, first : first + 2] = np.array([[1, 1], [1, -1]]) / 2**0.5
+    rows, side = turn @ rows, turn @ side
+    A, b = -(signs[:, None] * rows).tocsr()[signs != 0], (signs * side)[signs != 0]
+    offset = float(head.get("OBJBCOORD", [0])[0])
+    return {"P": None, "q": array("OBJACOORD", n), "A": A, "b": b, "cones": cones, "offset": offset}
+
+
+def solve_cbf(text: str) -> tuple[cx.Solution, str, float]:
+    """The solution, the status in the index's words, and the value."""
+    found = cx.conic(**read_cbf(text))
     return found, "optimal" if found.ok else Status(found.status).name.lower(), float(found.value)
 
 

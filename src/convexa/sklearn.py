@@ -145,9 +145,13 @@ class SVC(ClassifierMixin, _Estimator):
                 fit(samples, codes[rows], np.where(real, prices[rows], 0))
             )
         _settled(self._models.solution)
-        self.support_, self.intercept_ = np.unique(rows[self._models.support]), self._models.bias
+        sign = 1 if len(self.classes_) == 2 else -1  # Of a pair among many, the first is positive.
+        self.support_, self.intercept_ = (
+            np.unique(rows[self._models.support]),
+            sign * self._models.bias,
+        )
         if self._models.weights is not None:
-            self.coef_ = self._models.weights[:, : X.shape[1]]
+            self.coef_ = sign * self._models.weights[:, : X.shape[1]]
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -157,7 +161,7 @@ class SVC(ClassifierMixin, _Estimator):
             if self.kernel == "precomputed":
                 scores = (
                     np.einsum("mpn,pn->pm", X[:, self._rows], self._models.coefficients)
-                    + self.intercept_[:, None]
+                    + self._models.bias[:, None]
                 )
             else:
                 scores = np.asarray(self._models.decision(_padded(X, "edge")))[:, : len(X)]

@@ -100,3 +100,15 @@ def test_statuses_and_warm_starts():
     assert not found.x[2].any()
     with pytest.raises(ValueError, match="one per feature"):
         cx.lasso(RAW, TARGET, [1, 2])
+
+
+def test_a_row_of_no_weight_may_hold_anything():
+    X, y = np.float32([*RAW, np.full(10, 1e12)]), np.float32([*TARGET, 1e12])
+    found = cx.lasso(X, y, 1, intercept=True, weights=np.arange(len(y)) < len(RAW))
+    wanted = reference(RAW, TARGET, 1)
+    assert_allclose(found.x, wanted.coef_, atol=1e-3 * np.abs(wanted.coef_).max())
+
+
+def test_an_exact_fit():
+    w = np.arange(10.0)
+    assert_allclose(cx.lasso(RAW, RAW @ w, 0).x, w, atol=1e-6)

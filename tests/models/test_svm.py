@@ -234,3 +234,20 @@ def test_the_perceptron_reports_data_that_it_cannot_separate():
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_sample_of_no_price_may_hold_anything():
+    X, y = blobs(80)
+    C = np.float32(np.arange(81) < 80)
+    model = cx.svm(np.float32([*X, np.full(4, 1e9)]), np.append(y, True), C=C)
+    assert_allclose(model.weights, libsvm(X, y, kernel="linear").coef_[0], atol=1e-3)
+
+
+def test_only_twins_make_a_hard_rbf_margin_infeasible():
+    def fit(gap):
+        X = jnp.stack([0, gap, 1, 2])[:, None]
+        return cx.svm(X, [0, 1, 0, 1], C=np.inf, kernel=kernels.RBF(1.0))
+
+    twins, near, apart = names(jax.vmap(fit)(np.float32([0, 1e-5, 0.5])))
+    assert (twins, apart) == ("INFEASIBLE", "SOLVED")
+    assert near in ("SOLVED", "NOT_CONVERGED")

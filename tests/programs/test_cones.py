@@ -93,6 +93,26 @@ def test_power_cones_with_rows_of_any_size():
     assert_solves(lambda t: one_cone(cones.Power(0.25), 1, 0, (0, 1, t)), t, t**4, 4 * t**3)
 
 
+def test_a_power_cone_with_a_tiny_solution():
+    def cube(x):
+        A, b = [[0, -1], [-1, 0], [0, 0], [0, -1]], jnp.stack([-x, 0, 1, 0])
+        return cx.conic(None, [1, 0], A, b, [cones.Nonnegative(1), cones.Power(1 / 3)])
+
+    x = np.array([1e-10, 1e-4, 1])
+    assert_solves(cube, x, x**3, 3 * x**2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_nearly_flat_quadratic_constraint(dtype):
+    def solve(bend):
+        P = jnp.diag(jnp.stack([1, bend]))
+        return cx.qcqp([[1, 0], [0, 1]], [-2, -1], quad=[(P, [1, 1], -1)]).x
+
+    x = scipy.optimize.brentq(lambda x: x - 2 + (x * x / 2 + x) * (x + 1), 0, 1)
+    found = jax.vmap(solve)(dtype([0, 1e-30, 1e-20, 1e-12, 1e-7]))
+    assert_allclose(found, [[x, 1 - x - x * x / 2]] * 5, atol=1e-4)
+
+
 def test_paraboloids_and_discs_far_from_the_origin():
     def epigraph(a):
         return cx.qcqp(None, jnp.stack([-a, 0 * a + 1]), quad=[([[1, 0], [0, 0]], [0, -1], 0)])

@@ -20,12 +20,14 @@ DENSE_LIMIT = 10**8
 NO_BUDGET = np.iinfo(np.int32).max
 
 
-def refuse_past_dense_limit(what: str, shape: tuple[int, ...]) -> None:
+def refuse_past_dense_limit(
+    what: str, shape: tuple[int, ...], advice: str = "solve a smaller problem"
+) -> None:
     """Raise before allocating a dense matrix that is too large."""
     if math.prod(shape) > DENSE_LIMIT:
         raise ValueError(
             f"{what} needs a dense matrix of shape {shape}, past the limit of"
-            f" {DENSE_LIMIT:.0e} entries; solve a smaller problem"
+            f" {DENSE_LIMIT:.0e} entries; {advice}"
         )
 
 

@@ -54,8 +54,8 @@ class Log:
         record = History(scalars, scalars, jax.tree.map(blank, x) if iterates else None)
         return cls(jnp.int32(0), record if history else None, meter)
 
-    def after_step(self, observe: Callable[[], Snapshot]) -> Self:
-        """Count a step. `observe` runs only if someone is watching."""
+    def after_step(self, observe: Callable[[], Snapshot], steps: ArrayLike = 1) -> Self:
+        """Count steps, and record the last. `observe` runs only if someone is watching."""
         history = self.history
         if history is not None or self.meter is not None:
             value, residual, x = observe()
@@ -64,9 +64,11 @@ class Log:
             if history is not None:
                 entry = History(value, residual, None if history.x is None else x)
                 history = jax.tree.map(
-                    lambda past, new: past.at[self.iterations].set(new, mode="drop"), history, entry
+                    lambda past, new: past.at[self.iterations + steps - 1].set(new, mode="drop"),
+                    history,
+                    entry,
                 )
-        return dataclasses.replace(self, iterations=self.iterations + 1, history=history)
+        return dataclasses.replace(self, iterations=self.iterations + steps, history=history)
 
     def close(self, residual: jax.Array) -> None:
         """Finish the progress bar, if there is one."""

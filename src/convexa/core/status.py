@@ -32,12 +32,13 @@ RUNNING = -1
 ADVICE = {
     Status.MAX_ITER: "the budget ran out; raise max_iter or leave it unset",
     Status.NOT_CONVERGED: (
-        "the optimality conditions could not be met to tol; try float64 or a larger tol"
+        "the optimality conditions could not be met to tol;"
+        " try float64, a larger tol, or data of like sizes"
     ),
     Status.DIVERGED: "the iterates grew without bound; shorten the step, or check the problem",
     Status.INFEASIBLE: (
-        "no point meets the constraints; `certificate` weights the rows that conflict,"
-        " and soft= turns inequalities into penalties"
+        "no point meets the constraints; in a program `certificate` weights the rows that"
+        " conflict and soft= turns them into penalties, and an SVM needs a finite C"
     ),
     Status.UNBOUNDED: (
         "the objective falls for ever along `certificate.ray`; add a bound or some curvature"

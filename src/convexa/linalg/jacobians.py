@@ -9,7 +9,8 @@ from jax import lax
 from jax.extend.core import subjaxprs
 from jax.tree_util import Partial
 
-from convexa.core.batching import by_operator, where_needed
+from convexa.core.batching import by_operator, one_by_one, where_needed
+from convexa.core.closure import hoist
 from convexa.core.control import vary_alike
 from convexa.core.dense import (
     diagonal,
@@ -26,7 +27,10 @@ from convexa.core.dense import (
     unit_of,
 )
 from convexa.core.inputs import NO_BUDGET, default_tol
+from convexa.core.loop import Log
 from convexa.core.operators import operator
+from convexa.core.status import Status
+from convexa.linalg import lsmr
 from convexa.linalg.definite import is_invertible
 from convexa.linalg.least_squares import lstsq
 from convexa.linalg.methods import ConjugateGradient
@@ -83,6 +87,30 @@ def solve(
         failed = needed & ~jnp.isfinite(largest(x)) & jnp.isfinite(largest(b))
         x = where_needed(failed, attempt, args, x)
     return jnp.where(needed, x, 0)
+
+
+def solve_by_products(
+    make: Partial, flipped: Partial, b: jax.Array, needed: jax.Array
+) -> jax.Array:
+    """`solve`, for a J that is not definite, and whose transpose has a quick product of its own."""
+    if len(b) <= DENSE_AT_NEED:
+        return solve(make, b, jnp.zeros((), b.dtype), needed, symmetric=False)
+    return _by_both(make, flipped, jnp.where(needed, b, 0))
+
+
+@one_by_one
+def _by_both(make: Partial, flipped: Partial, b: jax.Array) -> jax.Array:
+    limits = Limits.given(None, None, b.dtype)._replace(
+        tol=jnp.asarray(lsmr.default_tol(b.dtype), b.dtype)
+    )
+    outcome, _ = lsmr.solve(
+        lsmr.Lsmr(hoist(make(), b), hoist(flipped(), b)),
+        b,
+        None,
+        limits,
+        Log.start(b, 0, False, None),
+    )
+    return jnp.where(outcome.status == Status.SOLVED.value, outcome.x, jnp.nan)
 
 
 System = tuple[Partial, jax.Array, jax.Array]

@@ -23,7 +23,7 @@ from convexa.core.loop import Log, Snapshot, final_status, iterate
 from convexa.core.status import RUNNING, Status, first_status
 from convexa.models import pairs, subsets
 from convexa.models.gram import Gram, Rough
-from convexa.models.kernels import Pairwise, Precomputed
+from convexa.models.kernels import RBF, Pairwise, Precomputed
 from convexa.models.pairs import Point
 
 _ROUNDS = 5000
@@ -250,6 +250,16 @@ def _is_indefinite(gram: Gram, sizes: jax.Array, alpha: jax.Array) -> jax.Array:
     return ~is_positive_definite(gram.block(chosen) + jnp.diag(shift))
 
 
+def _clashes(gram: Gram, task: Task, point: Point) -> jax.Array:
+    """Whether the heaviest sample has a twin in the other class. Only that defeats an RBF."""
+    i = jnp.argmax(jnp.abs(point.alpha))
+    twins = jnp.all(
+        (gram.X[i][None, :] == gram.X) | (jnp.broadcast_to(gram.kernel.gamma, gram.X.shape) == 0),
+        axis=1,
+    )
+    return jnp.any(twins & (task.y != task.y[i]) & (jnp.inf == task.C))
+
+
 def _solve(rough: Rough, rest: tuple[jax.Array, Task, Log]) -> tuple[Fit, Log]:
     gram, (sizes, task, log) = rough.gram, rest
     alpha, zero = task.y * task.start(), jnp.zeros_like(task.tol)
@@ -282,6 +292,12 @@ def _solve(rough: Rough, rest: tuple[jax.Array, Task, Log]) -> tuple[Fit, Log]:
     advance = functools.partial(_round, rough, sizes, task)
     state, log = iterate(advance, state, observe, log, jnp.minimum(task.max_iter, _ROUNDS))
     status = final_status(state.status, log, task.max_iter)
+    if isinstance(gram.kernel, RBF):
+        status = jnp.where(
+            (status == Status.INFEASIBLE.value) & ~_clashes(gram, task, state.point),
+            Status.NOT_CONVERGED.value,
+            status,
+        )
     if isinstance(gram.kernel, Precomputed | Pairwise):
         check = functools.partial(_is_indefinite, gram, sizes, state.point.alpha)
         status = jnp.where(

@@ -15,12 +15,12 @@ from convexa.core.dense import dot, largest, quotient, unit_of
 from convexa.core.implicit import finite_leaves, finite_part
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
-from convexa.core.operators import as_operator, is_operator
+from convexa.core.operators import Products, as_operator, is_operator
 from convexa.core.solution import Solution, extends_solution, with_dtype
 from convexa.core.status import Status, first_status, has_answer
 from convexa.linalg.system import guarded
 from convexa.models import regression, shrinkage
-from convexa.models.regression import Products, Regression
+from convexa.models.regression import Regression
 
 _DENSIFIED = 2**20
 """An operator with no more entries than this is solved as an array, which no correlation slows."""
@@ -136,10 +136,7 @@ def _checked(
         init = inputs.cast(inputs.as_array("init", init), dtype)
         inputs.require_shape("init", init, (p,), "one weight per feature")
     if is_operator(X) and m * p > _DENSIFIED:
-        times, flipped = (
-            each.bind(jax.ShapeDtypeStruct((k,), dtype)) for each, k in ((A, p), (A.T, m))
-        )
-        X = Products(times, flipped)
+        X = Products.of(A, dtype)
     else:
         X = inputs.cast(
             inputs.as_array("X", A.T.todense().T if is_operator(X) and p > m else A.todense()),
@@ -164,14 +161,14 @@ def _prepare(data: _Data, intercept: bool) -> _Prepared:
     shares = quotient(finite_part(weights), jnp.sum(finite_part(weights)))
     if isinstance(X, Products):
         zero = jnp.zeros_like(jax.eval_shape(X.flipped, y))
-        X, origin = Products(guarded(X.times, zero), guarded(X.flipped, y)), zero
+        X, origin = Products(guarded(X.times, zero), guarded(X.flipped, y), X.stored), zero
         finite = jnp.isfinite(largest(lax.stop_gradient(data.X.flipped(jnp.ones_like(y)))))  # type: ignore[union-attr]
     else:
         # The intercept absorbs a shift, and without one, features far from zero would cancel.
-        origin = lax.stop_gradient(jnp.mean(X, axis=0) if intercept else jnp.zeros_like(X[0]))
+        origin = lax.stop_gradient(dot(shares, X) if intercept else jnp.zeros_like(X[0]))
         X, finite = X - origin[None, :] if intercept else X, jnp.bool(True)
     level = lax.stop_gradient(dot(shares, y)) * intercept
-    unit = unit_of(finite_part(y - level))
+    unit = unit_of(jnp.where(shares > 0, finite_part(y - level), 0))
     problem = Regression(X, (y - level) / unit, shares, shares * intercept, *[0 * origin] * 3)
     if intercept:
         problem = problem._replace(means=finite_leaves(problem).correlations(jnp.ones_like(y)))

@@ -154,7 +154,7 @@ def _judged(Z: jax.Array, task: Task, state: _State, off: jax.Array) -> _State:
 
 def solve(Z: jax.Array, task: Task, log: Log) -> tuple[Fit, Log]:
     """Fit, without derivatives."""
-    C, sizes = task.C, jnp.mean(Z * Z, axis=0)
+    C, sizes = task.C, dot(quotient(jnp.sign(task.C), jnp.sum(jnp.sign(task.C))), Z * Z)
     sigma = jnp.minimum(largest(C), 100 * reciprocal(jnp.sum(_weights_only(sizes))))
     sigma, anchor, theta = jnp.where(sigma > 0, sigma, 1), task.start(), jnp.zeros_like(sizes)
     trial, worst = anchor + sigma, jnp.full_like(task.tol, jnp.inf)

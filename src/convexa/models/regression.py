@@ -8,24 +8,17 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from convexa.core.batching import one_by_one
-from convexa.core.control import vary_alike, zero_unless
-from convexa.core.dense import clamp, dot, epsilon, inner, largest, noise, quotient
+from convexa.core.control import zero_unless
+from convexa.core.dense import clamp, dot, epsilon, inner, largest, quotient
 from convexa.core.implicit import finite_leaves, implicit_root, optimal_value
 from convexa.core.inputs import default_tol
+from convexa.core.operators import Products
 from convexa.linalg import jacobians
 from convexa.models import subsets
 
-_PROBES = 16
 _STRIP = 2**17
 _MOST_TERMS = 1000
 """The terms of Xw count up to this many times y: huge weights excuse no more."""
-
-
-class Products(NamedTuple):
-    """An operator and its transpose."""
-
-    times: Partial
-    flipped: Partial
 
 
 class Regression(NamedTuple):
@@ -61,11 +54,11 @@ class Regression(NamedTuple):
 
     def pull(self, w: jax.Array, r: jax.Array) -> jax.Array:
         """Minus the gradient of the smooth terms."""
-        return self.correlations(r) - self.l2 * w
+        return self.correlations(r) - self.means * inner(self.shares, r) - self.l2 * w
 
     def curvature(self, v: jax.Array) -> jax.Array:
         """Their Hessian times v."""
-        return self.correlations(self.centred(self.times(v))) + self.l2 * v
+        return -self.pull(v, -self.centred(self.times(v)))
 
     def _by_strips(self, chosen: jax.Array, use: Callable[..., jax.Array]) -> jax.Array:
         """`use(these columns, centred; shares)` for each strip of rows, which stays in cache."""
@@ -99,15 +92,13 @@ class Regression(NamedTuple):
         return self.centred(self.y) - fitted.ravel()[: len(self.y)]
 
     def spreads(self) -> jax.Array:
-        """Each centred column's mean square, or zero if it is constant. An operator's are rough."""
+        """Each centred column's mean square, or zero if it is constant. A function's are rough."""
         if isinstance(self.X, Products):
-            probes = (
-                vary_alike(noise(_PROBES, self.y), self)
-                * jnp.sqrt(quotient(3 + 0 * self.y, self.shares))[None]
+            about_zero = self.X.T.squares(jnp.sqrt(self.shares))
+            squares = jnp.maximum(
+                about_zero - self.means**2, 0 if self.X.stored else about_zero / 100
             )
-            squares = jax.lax.map(lambda v: self.correlations(self.centred(v)) ** 2, probes).mean(
-                axis=0
-            )
+            squares = jnp.maximum(squares, 32 * epsilon(squares) * about_zero)
         else:
             squares = jnp.sum(self.shares[:, None] * (self.X - self.means[None, :]) ** 2, axis=0)
         return jnp.where(squares <= (32 * epsilon(squares) * self.means) ** 2, 0, squares)
@@ -133,6 +124,10 @@ def judge(
     scale = jnp.sqrt(inner(problem.shares * y, y))
     terms = scale + jnp.minimum(inner(sizes, jnp.abs(w)), _MOST_TERMS * scale)
     rounding, off = 4 * epsilon(w) * sizes * terms, jnp.where(sizes > 0, violations(w, pull, l1), 0)
+    # Rounding error may not excuse so much that the penalty no longer tells the features apart.
+    rounding = jnp.where(
+        l1 > 0, jnp.minimum(rounding, jnp.maximum(l1 / 16, rounding / 64)), rounding
+    )
     off -= clamp(off, -rounding, rounding)
     # The residual, shrunk until no pull passes its penalty, is a feasible point of the dual.
     shrink = 1 / (1 + jnp.max(quotient(jnp.where(off * pull > 0, jnp.abs(off), 0), l1)))
@@ -141,7 +136,8 @@ def judge(
         (1 - shrink) * l1 * jnp.abs(w) - shrink * w * off
     )
     return jnp.maximum(
-        quotient(jnp.abs(gap), problem.value(w, r)), largest(quotient(off, sizes * scale))
+        quotient(jnp.abs(gap), problem.value(w, r) + epsilon(w) * scale**2),
+        largest(quotient(off, sizes * scale)),
     )
 
 

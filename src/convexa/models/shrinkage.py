@@ -10,9 +10,10 @@ from convexa.core.batching import put, take
 from convexa.core.control import choose, repeat, when, while_loop
 from convexa.core.dense import clamp, diagonal, dot, epsilon, inner, largest, quotient, reciprocal
 from convexa.core.loop import Log, Snapshot, final_status, iterate
+from convexa.core.operators import Products
 from convexa.core.status import RUNNING, Status, first_status
 from convexa.models import subsets
-from convexa.models.regression import Products, Regression, judge, violations
+from convexa.models.regression import Regression, judge, violations
 
 _ROUNDS, _PROXIMAL_ROUNDS = 200, 5000
 _STEPS = 20

@@ -12,7 +12,7 @@ from convexa.core import inputs
 from convexa.core.batching import one_by_one
 from convexa.core.closure import hoist, vector_like
 from convexa.core.control import vary_alike, zero_unless
-from convexa.core.dense import dot, largest
+from convexa.core.dense import dot, largest, quotient
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import Array
 from convexa.core.loop import Log, Recording
@@ -153,9 +153,14 @@ def _pairwise(function: Any, X: Any) -> Pairwise:
     return Pairwise(hoist(checked, sample, sample))
 
 
+def _centre(X: jax.Array, task: Task) -> jax.Array:
+    """The bias absorbs a shift, and without one, features far from zero would cancel against it."""
+    counted = (task.C > 0).astype(X.dtype)
+    return lax.stop_gradient(dot(quotient(counted, jnp.sum(counted)), X))
+
+
 def _by_primal(X: jax.Array, task: Task, log: Log) -> tuple[Answer, Fit, Log]:
-    # The bias absorbs a shift, and without one, features far from zero would cancel against it.
-    centre = lax.stop_gradient(jnp.mean(X, axis=0))
+    centre = _centre(X, task)
     Z = task.y[:, None] * jnp.pad(X - centre[None, :], ((0, 0), (0, 1)), constant_values=1)
     fit, log = one_by_one(primal.solve)(*lax.stop_gradient((Z, task, log)))
     answer = svm_derivative.of_primal(Z, task, fit)
@@ -167,7 +172,7 @@ def _by_dual(gram: Gram, task: Task, log: Log) -> tuple[Answer, Fit, Log]:
     if isinstance(kernel, Precomputed):
         gram = Gram(kernel, X / 2 + X.T / 2)
     if isinstance(kernel, Linear):
-        centre = lax.stop_gradient(jnp.mean(X, axis=0))
+        centre = _centre(X, task)
         gram = Gram(kernel, X - centre[None, :])
     fit, log = dual.solve(*lax.stop_gradient((gram, kernel.diagonal(gram.X), task, log)))
     answer = svm_derivative.of_dual(gram, task, fit)

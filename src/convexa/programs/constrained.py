@@ -47,7 +47,9 @@ def solve_constrained(
 
     g = hoist(rows, vector_like(task.x0))
     count = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(g, task.x0)))
-    inputs.refuse_past_dense_limit("this program", (count + n, n))
+    inputs.refuse_past_dense_limit(
+        "this program", (count + np.size(arrays.get("b", [])) + 3 * n, n)
+    )
     limits = (inputs.tolerance(tol, dtype, may_be_zero=True), inputs.budget(max_iter))
     settings = Settings.of("minimize", task, None, *recording)
     result = _solve(task.objective(), g, checked_data(arrays, "x0"), task.x0, *limits, settings)

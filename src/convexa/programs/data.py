@@ -69,11 +69,11 @@ def standard_form(data: Data, matrices: tuple[jax.Array | None, Rows] | None = N
     """The same program as a `Problem`. `matrices` saves repeating `standard_matrices`."""
     P, C = matrices or standard_matrices(data.matrices(), data.signs())
     fixed = _fixed(data)
-    blocks = [_equalities(data.b), _inequalities(data.h, data.soft)]
+    blocks = [equalities(data.b), inequalities(data.h, data.soft)]
     if data.lb is not None:
-        blocks.append(_inequalities(jnp.where(fixed, jnp.inf, -data.lb)))
+        blocks.append(inequalities(jnp.where(fixed, jnp.inf, -data.lb)))
     if data.ub is not None:
-        b, lower, upper = _inequalities(data.ub)
+        b, lower, upper = inequalities(data.ub)
         blocks.append((b, jnp.where(fixed, -jnp.inf, lower), upper))
     return Problem(P, data.q, C, *map(jnp.concatenate, zip(*blocks, strict=True)))
 
@@ -112,11 +112,15 @@ def _fixed(data: Data) -> jax.Array:
     return (data.lb == data.ub) & jnp.isfinite(data.ub)
 
 
-def _equalities(b: jax.Array) -> tuple[jax.Array, ...]:
+def equalities(b: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The right-hand sides and the multipliers' limits."""
     return b, jnp.full_like(b, -jnp.inf), jnp.full_like(b, jnp.inf)
 
 
-def _inequalities(h: jax.Array, price: jax.Array | None = None) -> tuple[jax.Array, ...]:
+def inequalities(
+    h: jax.Array, price: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The same for rows that may be soft or switched off."""
     off = h == jnp.inf
     b = jnp.where(off, 0, h)
     if price is None:

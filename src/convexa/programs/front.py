@@ -7,10 +7,13 @@ from jax.typing import DTypeLike
 
 from convexa.core import inputs
 from convexa.core.inputs import Array
+from convexa.core.loop import Recording
+from convexa.core.operators import operator
 from convexa.core.solution import Dual, Solution
 from convexa.programs.data import Data
 from convexa.programs.engines import METHODS
-from convexa.programs.solve import Settings, solve_program
+from convexa.programs.first_order import solve as first_order
+from convexa.programs.solve import solve_program
 
 
 def qp(
@@ -54,7 +57,8 @@ def qp(
             soft[i]·max(0, G[i]·x − h[i]). `inf` keeps a row hard.
         smooth: Return the central-path point where slack × multiplier = `smooth` in each
             inequality, with that point's derivative.
-        method: `"auto"`, or one engine alone: `"active_set"` or `"interior_point"`.
+        method: `"auto"`, or one engine alone: `"active_set"`, `"interior_point"` or the
+            matrix-free `"first_order"`.
         tol: The relative optimality error to meet: by default 1e-8, or 1e-5 in float32.
         max_iter: A budget. If it runs out, the iterate reached is returned as `MAX_ITER`.
         init: An earlier `Solution`, or an x, to start from.
@@ -72,10 +76,8 @@ def qp(
     if P is None:
         raise TypeError("P must be a matrix; for a linear objective use lp")
     arrays = {"P": P, "q": q, "A": A, "b": b, "G": G, "h": h, "lb": lb, "ub": ub, "soft": soft}
-    recording = (history, iterates, progress)
-    return _program(
-        arrays | {"offset": offset}, "q", smooth, method, tol, max_iter, init, *recording
-    )
+    shown = (history, iterates, progress)
+    return _program(arrays | {"offset": offset}, "q", smooth, method, tol, max_iter, init, shown)
 
 
 def lp(
@@ -109,10 +111,8 @@ def lp(
         [0. 1.]
     """
     arrays = {"c": c, "A": A, "b": b, "G": G, "h": h, "lb": lb, "ub": ub, "soft": soft}
-    recording = (history, iterates, progress)
-    return _program(
-        arrays | {"offset": offset}, "c", smooth, method, tol, max_iter, init, *recording
-    )
+    shown = (history, iterates, progress)
+    return _program(arrays | {"offset": offset}, "c", smooth, method, tol, max_iter, init, shown)
 
 
 def _program(
@@ -123,26 +123,49 @@ def _program(
     tol: Any,
     max_iter: Any,
     init: Any,
-    history: int,
-    iterates: bool,
-    progress: bool,
+    shown: tuple[int, bool, bool],
 ) -> Solution:
-    inputs.one_of("method", method, *METHODS)
-    arrays, result_dtype = inputs.promote(given, required=(cost, "offset"))
-    data = checked_data(arrays, cost)
+    inputs.one_of("method", method, *METHODS, first_order.METHOD)
+    given, n, rows = sized(given, cost)
+    by_products = first_order.is_chosen(
+        method, given, rows, n, tol, inputs.smoothing(smooth, float)
+    )
+    if not by_products:
+        inputs.refuse_past_dense_limit("this program", (rows + n, n), first_order.ADVICE)
+    arrays, result = (first_order.promote if by_products else inputs.promote)(
+        given, (cost, "offset")
+    )
+    data, recording = (
+        checked_data(arrays, cost),
+        Recording.of("lp" if cost == "c" else "qp", *shown, result),
+    )
     dtype = data.q.dtype
+    options = (_start(init, data, dtype), inputs.tolerance(tol, dtype), inputs.budget(max_iter))
+    if by_products:
+        return first_order.solve_program(data, given.get("P"), *options, recording)
     mu = inputs.smoothing(smooth, dtype)
     if mu is not None and method == "active_set":
         raise ValueError('smooth needs the central path: use method="auto" or "interior_point"')
-    settings = Settings(
-        method,
-        inputs.static_count("history", history),
-        bool(iterates),
-        bool(progress),
-        result_dtype,
+    return solve_program(data, mu, *options, method, recording)
+
+
+def sized(given: dict[str, Any], cost: str) -> tuple[dict[str, Any], int, int]:
+    """The arguments, with functions as operators; the variables; the rows, bounds included."""
+    n, *heights = (
+        np.size(inputs.as_array(name, given[name])) if given.get(name) is not None else 0
+        for name in (cost, "b", "h")
     )
-    options = (_start(init, data, dtype), inputs.tolerance(tol, dtype), inputs.budget(max_iter))
-    return solve_program(data, mu, *options, settings=settings)
+    shapes = {"P": (n, n), "A": (heights[0], n), "G": (heights[1], n)}
+    functions = {
+        name: operator(given[name], shape=shapes[name])
+        for name in shapes
+        if callable(given.get(name))
+    }
+    return (
+        given | functions,
+        n,
+        sum(heights) + n * sum(given.get(name) is not None for name in ("lb", "ub")),
+    )
 
 
 def checked_data(arrays: dict[str, Any], cost: str) -> Data:
@@ -166,8 +189,6 @@ def checked_data(arrays: dict[str, Any], cost: str) -> Data:
             "soft", arrays["soft"], h.shape, "one price per row of G (or be one number)"
         )
     inputs.require_shape("offset", arrays["offset"], (), "a single number")
-    rows = len(b) + len(h) + n * (("lb" in arrays) + ("ub" in arrays))
-    inputs.refuse_past_dense_limit("this program", (rows + n, n))
     P, lb, ub, soft = (arrays.get(name) for name in ("P", "lb", "ub", "soft"))
     return Data(P, q, A, b, G, h, lb, ub, soft, arrays["offset"])
 
@@ -177,7 +198,7 @@ def _block(arrays: dict[str, Any], matrix: str, side: str, q: Any, why: str) -> 
     if (matrix in arrays) != (side in arrays):
         missing = side if matrix in arrays else matrix
         raise ValueError(f"{matrix} and {side} go together, but {missing} is missing")
-    if matrix not in arrays or arrays[matrix].size == arrays[side].size == 0:
+    if matrix not in arrays or not (arrays[side].size or all(np.shape(arrays[matrix]))):
         return np.zeros((0, len(q)), q.dtype), np.zeros(0, q.dtype)
     m = inputs.vector_length(side, arrays[side])
     inputs.require_shape(matrix, arrays[matrix], (m, len(q)), f"{why} and the {m} of {side}")

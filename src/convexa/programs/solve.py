@@ -1,17 +1,14 @@
 """From checked data to a differentiable `Solution`."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from convexa.core.control import vary_alike
 from convexa.core.dense import epsilon, largest
-from convexa.core.loop import Log
-from convexa.core.progress import Meter
+from convexa.core.loop import Recording
 from convexa.core.solution import Dual, Solution, with_dtype
 from convexa.core.status import has_answer
 from convexa.programs import engines
@@ -20,24 +17,15 @@ from convexa.programs.derivative import differentiable
 from convexa.programs.problem import Point
 
 
-class Settings(NamedTuple):
-    """The options that shape the compiled program."""
-
-    method: str
-    history: int
-    iterates: bool
-    progress: bool
-    dtype: np.dtype
-
-
-@functools.partial(jax.jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames=("method", "recording"))
 def solve_program(
     data: Data,
     mu: jax.Array | None,
     init: tuple[jax.Array, Dual | None] | None,
     tol: jax.Array,
     max_iter: jax.Array,
-    settings: Settings,
+    method: str,
+    recording: Recording,
 ) -> Solution:
     """Solve without derivatives, then attach those of the solution."""
     data, mu, init, tol, max_iter = vary_alike((data, mu, init, tol, max_iter))
@@ -45,13 +33,11 @@ def solve_program(
     if not (len(data.b) or len(data.h) or data.signs()):
         data, init = _with_an_idle_row(data), None
     fixed, fixed_mu, init, tol = lax.stop_gradient((data, mu, init, tol))
-    meter = Meter("lp" if data.P is None else "qp") if settings.progress else None
-    log = Log.start(fixed.q, settings.history, settings.iterates, meter)
+    log = recording.log(fixed.q)
     warm = None if init is None else warm_start(fixed, *init)
     options = engines.Options(fixed_mu, warm, tol, max_iter)
-    outcome, proof, log = engines.solve(fixed, options, settings.method, log)
-    if meter is not None:
-        meter.close(outcome.residual)
+    outcome, proof, log = engines.solve(fixed, options, method, log)
+    log.close(outcome.residual)
 
     x, y, value = differentiable(data, mu, outcome)
     answer = (x, value + data.offset, name_rows(given, y))
@@ -69,7 +55,7 @@ def solve_program(
         certificate=Certificate(*name_rows(given, proof.weights), proof.ray),
         history=history and history._replace(value=history.value + fixed.offset),
     )
-    return with_dtype(solution, settings.dtype)
+    return with_dtype(solution, recording.dtype)
 
 
 def _with_an_idle_row(data: Data) -> Data:

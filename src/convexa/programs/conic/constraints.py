@@ -108,7 +108,7 @@ def checked(
         sum(len(stack[0]) * (stack[0].shape[1] + 2) for stack in stacks) + len(data.b) + len(data.h)
     )
     n = len(data.q) + len(data.h) * (data.soft is not None)
-    inputs.refuse_past_dense_limit("this program", (rows + n, n))
+    inputs.refuse_past_dense_limit("this program", (rows + n * (1 + len(data.signs())), n))
     return data, stacks, tuple(places), result
 
 

@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
+import typing
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from convexa.core import inputs
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
+from convexa.core.operators import Products
 from convexa.core.solution import Solution, with_dtype
 from convexa.core.trees import STATIC, pytree
 from convexa.programs.cones.exponential import Exponential
@@ -20,7 +23,11 @@ from convexa.programs.cones.second_order import SecondOrder
 from convexa.programs.cones.semidefinite import PSD
 from convexa.programs.conic.product import Cones
 from convexa.programs.conic.solve import Limits, checked_options, solve
-from convexa.programs.data import Data
+from convexa.programs.data import Data, equalities, inequalities, is_invalid
+from convexa.programs.first_order import solve as first_order
+from convexa.programs.first_order.program import Block, Pair, Program
+from convexa.programs.front import sized
+from convexa.programs.problem import Proof
 
 
 @pytree
@@ -76,15 +83,15 @@ def _arranged(given: Sequence[Any], dtype: Any) -> tuple[_Order, int, Cones]:
     source, weights = (
         np.concatenate([entry[i] for kind in kinds.values() for entry in kind]) for i in (1, 2)
     )
-    equalities, inequalities = (
+    zeros, signed = (
         sum(len(entry[1]) for entry in kinds.pop(kind)) for kind in (Zero, Nonnegative)
     )
     groups = tuple(_stacked([entry[0] for entry in kind], dtype) for kind in kinds.values())
     order = _Order(source, weights.astype(dtype), np.unique(source, return_index=True)[1])
     return (
         order,
-        equalities,
-        Cones(groups, tuple(map(len, kinds.values())), equalities + inequalities),
+        zeros,
+        Cones(groups, tuple(map(len, kinds.values())), zeros + signed),
     )
 
 
@@ -133,8 +140,14 @@ def conic(
         >>> print(cx.conic(None, [1], A, b, [cx.cones.Exponential()]).x)
         [2.7183]
     """
-    given = {"P": P, "q": q, "A": A, "b": b, "offset": offset}
-    arrays, result = inputs.promote(given, ("q", "A", "b", "offset"))
+    inputs.one_of("method", method, "auto", "interior_point", first_order.METHOD)
+    given, n, m = sized({"P": P, "q": q, "A": A, "b": b, "offset": offset}, "q")
+    by_products = first_order.is_chosen(method, given, m, n, tol, inputs.smoothing(smooth, float))
+    if not by_products:
+        inputs.refuse_past_dense_limit("this program", (m + n, n), first_order.ADVICE)
+    arrays, result = (first_order.promote if by_products else inputs.promote)(
+        given, ("q", "A", "b", "offset")
+    )
     q, A, b = arrays["q"], arrays["A"], arrays["b"]
     n, m = inputs.vector_length("q", q), inputs.vector_length("b", b)
     if not (n and m):
@@ -143,12 +156,11 @@ def conic(
     inputs.require_shape("offset", arrays["offset"], (), "a single number")
     if P is not None:
         inputs.require_shape("P", arrays["P"], (n, n), f"to match the {n} entries of q")
-    order, equalities, product = _arranged(cones, q.dtype)
+    order, zeros, product = _arranged(cones, q.dtype)
     if len(order.place) != m:
         raise ValueError(
             f"the cones have {len(order.place)} rows, but b has {m}; PSD(k) takes k(k + 1)/2"
         )
-    inputs.refuse_past_dense_limit("this program", (len(order.source) + n, n))
     warm = None
     if init is not None:
         x, z = (init.x, init.dual) if isinstance(init, Solution) else (init, None)
@@ -158,27 +170,78 @@ def conic(
             x,
             inputs.cast(z, q.dtype) if getattr(z, "shape", None) == (m,) else np.zeros(m, q.dtype),
         )
-    options = checked_options(
-        "conic", (q.dtype, result), smooth, method, tol, max_iter, history, iterates, progress
+    limits, recording = checked_options(
+        "conic", (q.dtype, result), smooth, "auto", tol, max_iter, history, iterates, progress
     )
-    return _solve(arrays, order, product, warm, *options, equalities)
+    if by_products:
+        arrays |= {
+            "P": first_order.symmetric_part(arrays.get("P"), P, q.dtype),
+            "A": Products.of(A, q.dtype),
+        }
+    in_order = np.array_equal(order.source, np.arange(m))
+    return _solve(arrays, None if in_order else order, product, warm, limits, recording, zeros)
 
 
-@functools.partial(jax.jit, static_argnames=("recording", "equalities"))
+def _taken(times: Partial, order: _Order, x: jax.Array) -> jax.Array:
+    return order.weights * times(x)[order.source]
+
+
+def _spread(flipped: Partial, order: _Order, y: jax.Array) -> jax.Array:
+    return flipped(jax.ops.segment_sum(order.weights * y, order.source, len(order.place)))
+
+
+def _by_products(
+    C: Products, data: Data, cones: Cones, warm: Any, limits: Limits, recording: Recording
+) -> Solution:
+    """C has the rows of both `data.b` and `data.h`."""
+    P = typing.cast(Products, data.P)
+    b, lower, upper = map(jnp.append, equalities(data.b), inequalities(data.h))
+    far, block = jnp.full_like(limits.tol, jnp.inf), Block(C, b, lower, upper, cones)
+    fault = is_invalid(data._replace(P=None, G=data.q)) | jnp.any(
+        cones.on_curved(upper == 0, b > far)
+    )
+    for alpha in jax.tree.leaves(cones):
+        fault |= ~jnp.all((alpha > 0) & (alpha < 1))
+    program = Program(P, data.q, (block,), -far, far, data.offset)
+    found = first_order.run(
+        program, warm and Pair(warm[0], warm[1:]), *limits[1:], fault, recording
+    )
+    (weights, *_), ray = found.certificate
+    return dataclasses.replace(found, dual=found.dual[0], certificate=Proof(weights, ray))
+
+
+@functools.partial(jax.jit, static_argnames=("recording", "zeros"))
 def _solve(
-    arrays: dict[str, jax.Array],
-    order: _Order,
+    arrays: dict[str, Any],
+    order: _Order | None,
     cones: Cones,
     warm: Any,
     limits: Limits,
     recording: Recording,
-    equalities: int,
+    zeros: int,
 ) -> Solution:
-    source, weights, place = order
-    A, G = jnp.split(weights[:, None] * arrays["A"][source], [equalities])
-    b, h = jnp.split(weights * arrays["b"][source], [equalities])
-    data = Data(arrays.get("P"), arrays["q"], A, b, G, h, None, None, None, arrays["offset"])
-    found = solve(data, cones, warm and (warm[0], weights * warm[1][source]), limits, recording)
-    proof = found.certificate._replace(weights=(found.certificate.weights / weights)[place])
-    found = dataclasses.replace(found, dual=(found.dual / weights)[place], certificate=proof)
-    return with_dtype(found, recording.dtype)
+    def sort(rows: jax.Array) -> jax.Array:
+        return rows if order is None else jax.vmap(jnp.multiply)(order.weights, rows[order.source])
+
+    def restore(y: jax.Array) -> jax.Array:
+        return y if order is None else (y / order.weights)[order.place]
+
+    C, (b, h), warm = (
+        arrays["A"],
+        jnp.split(sort(arrays["b"]), [zeros]),
+        warm and (warm[0], sort(warm[1])),
+    )
+    data = Data(arrays.get("P"), arrays["q"], b, b, C, h, None, None, None, arrays["offset"])
+    if isinstance(C, Products):
+        if order is not None:
+            C = Products(
+                Partial(_taken, C.times, order), Partial(_spread, C.flipped, order), C.stored
+            )
+        found = _by_products(C, data, cones, warm, limits, recording)
+    else:
+        A, G = jnp.split(sort(C), [zeros])
+        found = solve(data._replace(A=A, G=G), cones, warm, limits, recording)
+    proof = found.certificate._replace(weights=restore(found.certificate.weights))
+    return with_dtype(
+        dataclasses.replace(found, dual=restore(found.dual), certificate=proof), recording.dtype
+    )

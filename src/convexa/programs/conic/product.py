@@ -80,6 +80,11 @@ class Cones:
         b = self.map(problem.b, function, self.groups, problem.b, *more)
         return problem._replace(C=problem.C._replace(dense=dense), b=b)
 
+    def on_curved(self, curved: Any, linear: jax.Array) -> jax.Array:
+        """`curved` on the cones' rows, and `linear` on the rest."""
+        index = jnp.arange(len(linear), dtype=jnp.int32)
+        return jnp.where((self.start <= index) & (index < self.end), curved, linear)
+
     def pooled(self, sizes: jax.Array) -> jax.Array:
         """Each row's size, or the largest in its cone."""
         return self.map(sizes, lambda _, v: jnp.full_like(v, largest(v)), self.groups, sizes)

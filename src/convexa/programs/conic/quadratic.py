@@ -13,7 +13,16 @@ from jax import lax
 from jax.tree_util import Partial
 
 from convexa.core.control import vary_alike
-from convexa.core.dense import diagonal, dot, epsilon, largest, quotient, reciprocal, rescale
+from convexa.core.dense import (
+    diagonal,
+    dot,
+    epsilon,
+    largest,
+    quotient,
+    reciprocal,
+    rescale,
+    unit_of,
+)
 from convexa.core.eigen import eigh
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
@@ -107,9 +116,14 @@ def _as_cone(P: jax.Array, q: jax.Array, r: jax.Array) -> tuple[jax.Array, jax.A
     g = quotient(dot(quotient(q, sizes), V), roots)
     g = jnp.where(jnp.sum(g * g) < 4 * r, g, 0)
     q, r = q - dot(g, F), r - jnp.sum(g * g) / 2
-    u = jnp.maximum(jnp.sqrt(jnp.abs(r)), largest(quotient(q, sizes)))
-    flat = jnp.where(largest(q) > 0, jnp.sqrt(largest(q)), 1)
-    u = jnp.where(u > 0, u, jnp.where(largest(F) > 0, largest(F), flat))
+    # A nearly flat P_i would make the last guess huge, and r would be lost beside it.
+    reach = largest(quotient(q, sizes))
+    u = jnp.where(
+        r != 0,
+        jnp.clip(reach, jnp.sqrt(jnp.abs(r)), 2 * jnp.sqrt(jnp.abs(r))),
+        jnp.sqrt(largest(q)),
+    )
+    u = jnp.where(u > 0, u, unit_of(F))
     side = jnp.append(jnp.stack([u / 2 - r / u, -u / 2 - r / u]), g)
     return jnp.concatenate([q[None] / u, q[None] / u, -F]), side, u
 

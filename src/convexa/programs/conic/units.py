@@ -107,9 +107,9 @@ def fitted(units: Units, scaled: Problem, cones: Cones, point: Candidate) -> Fit
     change = Scaling(row, column, power_of_two(reciprocal(value)))
     new = jax.tree.map(jnp.multiply, units, Units(tilt, change))
 
-    # With no cost, or no constant that has a price, the value is zero and sets no scale.
-    priced = jnp.any(cones.pooled(jnp.abs(point.z)) * scaled.b != 0)
-    sound = priced & (largest(scaled.q) + largest(scaled.curvature(point.x)) > 0)
+    # With no cost, or no constant, the value is zero and sets no scale.
+    sound = (largest(scaled.b) > 0) & (largest(scaled.q) + largest(scaled.curvature(point.x)) > 0)
+    sound &= value > 0
     sound &= jnp.isfinite(sum(jnp.sum(jnp.log(part)) for part in jax.tree.leaves(new)))
     worth = largest(cones.pooled(problem.b) * z) + jnp.sum(jnp.abs(problem.q * point.x))
     hollow = worth + inner(point.x, problem.curvature(point.x)) < epsilon(z) ** 0.6 * value
