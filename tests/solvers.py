@@ -1,6 +1,7 @@
 """The table of solvers that the transform grid runs over. A new solver adds a row."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -202,13 +203,14 @@ def _qcqp(data):
     return cx.qcqp(quad=[(root.T @ root, data["slope"], data["r"])], **_without(data, *_ROOT))
 
 
-def _conic(data):
-    return cx.conic(
-        None,
-        cones=[*_MIX[:-1], cx.cones.Power(data["alpha"])],
-        tol=1e-12,
-        **_without(data, "alpha"),
-    )
+def _conic(data, **options):
+    cones = [*_MIX[:-1], cx.cones.Power(data["alpha"])]
+    return cx.conic(None, cones=cones, tol=1e-12, **_without(data, "alpha"), **options)
+
+
+def _by_products(data):
+    options = {"tol": 1e-13} if data["b"].dtype == np.float64 else {}
+    return cx.qp(**options | data, method="first_order")
 
 
 def _constrained(data):
@@ -364,6 +366,13 @@ SOLVERS = [
         lambda data: cx.qp(**data, method="interior_point"),
         _QP | _arrays(soft=[0.3, 2]),
         _infeasible,
+    ),
+    Solver("qp-first-order", _by_products, _QP | _arrays(soft=[0.3, 2]), _infeasible, whole=True),
+    Solver(
+        "conic-first-order",
+        functools.partial(_conic, method="first_order"),
+        _MIXED,
+        _negated("alpha"),
     ),
     Solver("lp", lambda data: cx.lp(**data), _LP, _infeasible),
     Solver(

@@ -151,7 +151,7 @@ def test_hessian_through_scan(name):
 def test_gradient_through_shard_map_with_a_failure(name):
     f = probe(name)
     mesh = jax.make_mesh(
-        (2,), ("batch",), axis_types=(jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+        (2,), ("batch",), axis_types=(jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
     )
     split, whole = PartitionSpec("batch"), PartitionSpec()
 
@@ -163,6 +163,17 @@ def test_gradient_through_shard_map_with_a_failure(name):
         np.zeros(2)
     )
     assert_matches(found, sum(slope(f.plain)(t) for t in POINTS[[0, 1, 3]]), 1e-7)
+
+
+@whole_grid
+@pytest.mark.slow
+def test_gradient_of_a_batch_on_explicit_axes(name):
+    f = probe(name)
+    mesh = jax.make_mesh((4,), ("batch",))
+    points = jax.device_put(POINTS, jax.NamedSharding(mesh, PartitionSpec("batch")))
+    found = jax.jit(jax.grad(lambda points: jax.vmap(f)(points).sum()))(points)
+    assert found.sharding.spec[0] == "batch"
+    assert_matches(np.asarray(found), [slope(f.plain)(t) for t in POINTS], 1e-7)
 
 
 @whole_grid

@@ -1,7 +1,6 @@
 """Find out what kind of problem you have."""
 
 import enum
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.closure import vector_like
 from convexa.core.dense import diagonal, epsilon, inner, largest, power_of_two, rescale
 from convexa.core.eigen import eigh
@@ -81,7 +80,7 @@ def _of_array(f: Array) -> tuple[jax.Array, jax.Array]:
     return jnp.min(values), jnp.max(values)
 
 
-@functools.partial(jax.jit, static_argnames="steps")
+@devices.solver("steps")
 def _of_products(times: Partial, like: jax.Array, steps: int) -> Curvature:
     if len(like) <= steps:
         return Curvature(*_of_array(materialise(times, like)))
@@ -89,7 +88,7 @@ def _of_products(times: Partial, like: jax.Array, steps: int) -> Curvature:
     return Curvature(*jnp.where(jnp.isfinite(largest(times(jnp.ones_like(like)))), ends, jnp.nan))
 
 
-@functools.partial(jax.jit, static_argnames="steps")
+@devices.solver("steps")
 def _of_function(problem: Problem, x: jax.Array, steps: int) -> Curvature:
     return _of_products(problem.curvature(x), x, steps)
 
@@ -175,7 +174,7 @@ def nonconvexity(
     return Witness(found, task.layout.restore(x), task.layout.restore(y), violation)
 
 
-@functools.partial(jax.jit, static_argnames=("condition", "samples"))
+@devices.solver("condition", "samples")
 def _search(
     problem: Problem, lb: jax.Array, ub: jax.Array, key: jax.Array, condition: str, samples: int
 ) -> Witness:

@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.tree_util import Partial
 
 from convexa.core.control import mesh_axes, vary_over
+from convexa.core.devices import as_traced
 from convexa.core.replay import assemble, replay
 
 _FEW_ENTRIES = 16
@@ -67,9 +68,12 @@ class _Program:
 
     def __call__(self, arrays: tuple[jax.Array, ...], *args: Any) -> Any:
         given = [*arrays, *jax.tree.leaves(args)]
+        types = [each.aval for each in self._jaxpr.invars]
+        return jax.tree.unflatten(self._results, as_traced(types, self._evaluate, *given))
+
+    def _evaluate(self, *given: jax.Array) -> list[jax.Array]:
         axes = mesh_axes(given)
-        flat = replay(self._jaxpr, axes, *given) if axes else eval_jaxpr(self._jaxpr, [], *given)
-        return jax.tree.unflatten(self._results, flat)
+        return replay(self._jaxpr, axes, *given) if axes else eval_jaxpr(self._jaxpr, [], *given)
 
     def __hash__(self) -> int:
         return self._hash

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.control import vary_alike
 from convexa.core.implicit import derivative_where
 
@@ -35,7 +35,7 @@ def formula(*, trees: bool = False, static: tuple[str, ...] = ()) -> Callable[[F
         signature = inspect.signature(function)
         names = (*signature.parameters, "an extra argument")
 
-        @functools.partial(jax.jit, static_argnames=static)
+        @devices.solver(*static)
         @functools.wraps(function)
         def compiled(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)

@@ -105,6 +105,11 @@ def cast(array: Any, dtype: DTypeLike) -> Any:
         return np.asarray(array, dtype)
 
 
+def on_device(array: Any) -> jax.Array:
+    """`jnp.asarray` would compile, and `device_put` would lose a cotangent's sharding."""
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
 def require_shape(name: str, array: Any, shape: tuple[int, ...], why: str) -> None:
     """Raise unless the array has exactly this shape."""
     if np.shape(array) != shape:

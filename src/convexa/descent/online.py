@@ -1,7 +1,6 @@
 """Online gradient descent."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.solution import Solution, extends_solution
 from convexa.descent import budgeted
 from convexa.descent.budgeted import Mover, Walk
@@ -91,7 +90,7 @@ def online_step(
     return run.x, run.value
 
 
-@functools.partial(jax.jit, static_argnames=("answer", "settings"))
+@devices.solver("answer", "settings")
 def _run(
     data: tuple[Partial, Any], mover: Mover, x0: jax.Array, answer: str, settings: Settings
 ) -> Any:

@@ -1,6 +1,5 @@
 """From a task and a method to a differentiable `Solution`."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.control import vary_alike, zero_unless
 from convexa.core.implicit import guard_failures
 from convexa.core.loop import Log
@@ -67,7 +66,7 @@ def solve(
     return result if task.has_aux else result[0]
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@devices.solver("settings")
 def _solve(
     problem: Problem,
     method: Method,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.inputs import Array
 from convexa.descent import budgeted
 from convexa.descent.budgeted import Mover, Walk
@@ -134,7 +134,7 @@ def sgd(
     return result if has_aux else result[0]
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "replace", "answer", "settings"))
+@devices.solver("batch", "replace", "answer", "settings")
 def _run(
     sample: _Sample,
     mover: Mover,

@@ -1,6 +1,5 @@
 """The projected subgradient method."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 from jax import lax
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.descent import budgeted
 from convexa.descent.budgeted import Mover, Walk
 from convexa.descent.solve import Settings
@@ -54,7 +53,7 @@ def subgradient(
     return result if has_aux else result[0]
 
 
-@functools.partial(jax.jit, static_argnames=("answer", "settings"))
+@devices.solver("answer", "settings")
 def _run(f: Partial, mover: Mover, x0: jax.Array, answer: str, settings: Settings) -> Any:
     def walker(f: Partial, mover: Mover, walk: Walk) -> tuple[Walk, None]:
         def step(walk: Walk, _: None) -> tuple[Walk, None]:

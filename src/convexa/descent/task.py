@@ -86,10 +86,10 @@ class Task(NamedTuple):
 
     def per_entry(self, name: str, value: Any) -> jax.Array:
         """A number, or a pytree like x0, as a flat vector."""
-        like = self.layout.restore(jax.device_put(self.x0))
+        like = self.layout.restore(inputs.on_device(self.x0))
 
         def array(leaf: Any) -> jax.Array:
-            return jax.device_put(inputs.cast(inputs.as_array(name, leaf), self.x0.dtype))
+            return inputs.on_device(inputs.cast(inputs.as_array(name, leaf), self.x0.dtype))
 
         if isinstance(like, jax.Array):
             value = array(value)

@@ -1,7 +1,6 @@
 """Least squares on an array, by factoring it."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
+from convexa.core import devices
 from convexa.core.control import vary_alike
 from convexa.core.dense import dot, epsilon, largest, length, reciprocal, unit_of
 from convexa.core.loop import Log, Recording
@@ -22,6 +22,20 @@ from convexa.linalg.rounds import Limits, Outcome
 from convexa.linalg.system import report
 
 
+def _parts(rows: jax.Array, m: int) -> int:
+    return 1 if m % devices.shards(rows) else devices.shards(rows)
+
+
+def _with_rows(own: jax.Array, added: jax.Array) -> jax.Array:
+    """Both, dealt out so that on a mesh each device keeps its own rows. Zeros fill any gap."""
+    parts, rest = _parts(own, len(own)), own.shape[1:]
+    if not len(added):
+        return own
+    added = jnp.concatenate([added, jnp.zeros((-len(added) % parts, *rest), added.dtype)])
+    shares = [rows.reshape(parts, -1, *rest) for rows in (own, added)]
+    return jnp.concatenate(shares, axis=1).reshape(-1, *rest)
+
+
 class _Factored(NamedTuple):
     """A dense matrix. A ridge adds rows √ridge·I to a tall one, and such columns to a wide one."""
 
@@ -29,21 +43,25 @@ class _Factored(NamedTuple):
     factor: Factor
     ridge: jax.Array | None
 
+    def padded(self, b: jax.Array) -> jax.Array:
+        """b, with zeros for the added rows."""
+        return _with_rows(b, jnp.zeros(len(self.matrix) - len(b), b.dtype))
+
     def solve(self, b: jax.Array, c: jax.Array) -> Pair:
-        m, n = len(b), len(c)
-        rows, columns = self.matrix.shape
+        m, n, columns = len(b), len(c), self.matrix.shape[1]
         shift = jnp.zeros_like(c)
         if self.ridge is not None and columns > n:  # With a ridge, c only shifts x.
             shift = c * reciprocal(self.ridge, 0)
             b, c = b - dot(self.matrix[:, :n], shift), jnp.where(self.ridge > 0, 0, c)
-        padded = (jnp.pad(b, (0, rows - m)), jnp.pad(c, (0, columns - n)))
+        padded = (self.padded(b), jnp.pad(c, (0, columns - n)))
         r, x = self.without_ridge(*pseudoinverse.solve(self.matrix, self.factor, *padded), m, n)
         return r, x + shift
 
     def without_ridge(self, r: jax.Array, x: jax.Array, m: int, n: int) -> Pair:
         """Drop what the ridge added. The added columns' unknowns are r/√ridge."""
         if self.ridge is None or len(x) == n:
-            return r[:m], x
+            parts = _parts(r, m)
+            return r.reshape(parts, -1)[:, : m // parts].ravel(), x
         return jnp.where(self.ridge > 0, jnp.sqrt(self.ridge) * x[n:], r), x[:n]
 
 
@@ -51,7 +69,7 @@ def _transposed_dot(A: jax.Array, y: jax.Array) -> jax.Array:
     return dot(y, A)
 
 
-@functools.partial(jax.jit, static_argnames="recording")
+@devices.solver("recording")
 def solve_by_factoring(
     A: jax.Array,
     b: jax.Array,
@@ -70,7 +88,7 @@ def solve_by_factoring(
         matrix, rank = matrix if m > n else units[:, None] * matrix, factor.rank
     else:
         added = jnp.sqrt(fixed_ridge) * jnp.eye(min(m, n), dtype=A.dtype)
-        matrix = jnp.concatenate([matrix, added], axis=int(m < n))
+        matrix = jnp.hstack([matrix, added]) if m < n else _with_rows(matrix, added)
         units, factor = jnp.ones_like(scales), pseudoinverse.factor(matrix, rcond)
         rank = factor.rank if m >= n else jnp.where(fixed_ridge > 0, n, factor.rank)
     inverse = _Factored(matrix, factor, fixed_ridge)
@@ -83,7 +101,7 @@ def solve_by_factoring(
     def solve(b: jax.Array, _: None) -> LeastSquares:
         target = context.scales * lax.stop_gradient(b)
         unit = unit_of(target)
-        target = jnp.pad(target / unit, (0, len(matrix) - m))
+        target = inverse.padded(target / unit)
         r, x, slope = pseudoinverse.fit(matrix, factor, target)
         error, status = _judge(sizes, target, x, slope, limits, cut)
         r, x = inverse.without_ridge(r, x, m, n)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
+from convexa.core import devices
 from convexa.core.control import vary_alike
 from convexa.core.loop import Log, Recording
 from convexa.core.solution import with_dtype
@@ -61,7 +62,7 @@ class _Products(NamedTuple):
         return b - self.scales * self.A(of_b) - lifted[: len(b)], of_b + of_c
 
 
-@functools.partial(jax.jit, static_argnames="recording")
+@devices.solver("recording")
 def solve_by_products(
     data: Data, init: jax.Array | None, limits: Limits, recording: Recording
 ) -> LeastSquares:

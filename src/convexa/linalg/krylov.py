@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.closure import vector_like
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
@@ -214,7 +214,7 @@ def _on_flat(layout: Flattening, name: str, A: Operator) -> Operator:
     )
 
 
-@functools.partial(jax.jit, static_argnames="recording")
+@devices.solver("recording")
 def _solve_columns(
     parameters: tuple[jax.Array, ...],
     A: Partial,

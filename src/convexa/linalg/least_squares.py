@@ -7,7 +7,7 @@ import jax
 from convexa.core import inputs
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
-from convexa.core.operators import as_operator, is_operator
+from convexa.core.operators import Products, as_operator, is_operator
 from convexa.core.solution import Solution
 from convexa.linalg import lsmr
 from convexa.linalg.fit import Data, LeastSquares
@@ -86,10 +86,10 @@ def lstsq(
             raise ValueError("rcond needs A as a dense array; for an operator, use ridge")
         if tol is None:
             limits = limits._replace(tol=inputs.cast(lsmr.default_tol(b.dtype), b.dtype))
-        times, flipped = (
-            each.bind(jax.ShapeDtypeStruct((k,), b.dtype)) for each, k in ((A, n), (A.T, m))
+        both = Products.of(A, b.dtype)
+        return solve_by_products(
+            Data(both.times, both.flipped, b, weights, ridge), init, limits, recording
         )
-        return solve_by_products(Data(times, flipped, b, weights, ridge), init, limits, recording)
     if rcond is not None:
         rcond = inputs.cast(inputs.scalar_option("rcond", rcond, may_be_zero=True), b.dtype)
     limits = limits._replace(cap=inputs.cast(_ROUNDING_CAP, b.dtype)) if tol is None else limits

@@ -1,6 +1,5 @@
 """Log-determinants: exact for an array, and estimated for an operator."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.control import vary_alike
 from convexa.core.dense import diagonal, epsilon, inverse_cholesky
 from convexa.core.implicit import finite_part, optimal_value
@@ -96,7 +95,7 @@ def _report(value: jax.Array, status: jax.Array, *figures: jax.Array) -> Estimat
     return Estimate(value, value, None, status, iterations, residual, last, standard_error=error)
 
 
-@jax.jit
+@devices.solver()
 def _factored(A: jax.Array) -> Estimate:
     A = (A + A.T) / 2
     T = inverse_cholesky(lax.stop_gradient(A))
@@ -116,7 +115,7 @@ def _whitened(A: Partial, M: Preconditioner, v: jax.Array) -> jax.Array:
     return transposed(Partial(type(M).root, M), A(M.root(v)), len(v))
 
 
-@functools.partial(jax.jit, static_argnames="shape")
+@devices.solver("shape")
 def _estimated(
     A: Partial, M: Preconditioner | None, key: jax.Array, limits: Limits, shape: tuple[int, int]
 ) -> Estimate:

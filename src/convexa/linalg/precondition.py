@@ -5,7 +5,6 @@ They change how fast a solver converges, never its answer, so they carry no deri
 
 import abc
 import dataclasses
-import functools
 from typing import Any, Self
 
 import jax
@@ -15,7 +14,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.dense import diagonal, dot, epsilon, lapack, reciprocal, scaled, svd
 from convexa.core.inputs import Array
 from convexa.core.operators import Operator, as_operator, is_operator
@@ -139,7 +138,7 @@ def jacobi(A: Any) -> Preconditioner:
     return _jacobi(_floating(A if is_vector else _blocks_of(A, 1)[0].ravel()))
 
 
-@jax.jit
+@devices.solver()
 def _jacobi(entries: jax.Array) -> _Diagonal:
     return _Diagonal(1 / positive(jnp.abs(lax.stop_gradient(entries))))
 
@@ -177,7 +176,7 @@ def _floating(array: Any) -> Any:
     return inputs.promote({"A": array}, (), real=False)[0]["A"]
 
 
-@functools.partial(jax.jit, static_argnames="order")
+@devices.solver("order")
 def _block_jacobi(blocks: jax.Array, order: int) -> _Blocks:
     blocks = lax.stop_gradient(blocks)
     count, size, _ = blocks.shape
@@ -223,7 +222,7 @@ def nystrom(A: Any, rank: int, *, key: jax.Array, shift: Array = 0.0) -> Precond
     )
 
 
-@functools.partial(jax.jit, static_argnames=("like", "rank"))
+@devices.solver("like", "rank")
 def _nystrom(
     A: Partial, key: jax.Array, shift: jax.Array, like: jax.ShapeDtypeStruct, rank: int
 ) -> _LowRank:

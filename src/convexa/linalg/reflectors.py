@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.control import repeat, vary_alike
 from convexa.core.dense import diagonal, dot, epsilon, lapack, norm
 from convexa.core.implicit import derivative_where, shield
@@ -54,7 +54,7 @@ def householder(a: Array, k: Any = 0) -> Reflector:
     return Reflector(*(part.astype(dtype) for part in _reflector(arrays["a"], k)))
 
 
-@jax.jit
+@devices.solver()
 def _reflector(a: jax.Array, k: jax.Array) -> Reflector:
     a = derivative_where(jnp.all(jnp.isfinite(a)), a)
     index = jnp.arange(len(a), dtype=jnp.result_type(k))
@@ -93,10 +93,12 @@ def qr(A: Array, *, mode: str = "reduced", pivoting: bool = False) -> Any:
     return (*factors, order) if pivoting else factors[0] if Q is None else tuple(factors)
 
 
-@lapack
 def triangle(A: jax.Array) -> jax.Array:
-    """R alone."""
-    return jnp.linalg.qr(A, mode="r")
+    """R alone. On a mesh each device first reduces its own rows to a triangle."""
+    reduce, (m, n), parts = functools.partial(jnp.linalg.qr, mode="r"), A.shape, devices.shards(A)
+    if parts > 1 and m % parts == 0 and m > parts * n:
+        A = reduce(A.reshape(parts, -1, n)).reshape(-1, n)
+    return lapack(reduce)(A)
 
 
 def factor(A: jax.Array, complete: bool, pivoting: bool) -> tuple[jax.Array, ...]:
@@ -131,7 +133,7 @@ def pivot_order(A: jax.Array) -> jax.Array:
     return jnp.argsort(repeat(min(A.shape), step, (A, never))[1]).astype(jnp.int32)
 
 
-@functools.partial(jax.jit, static_argnames=("mode", "pivoting"))
+@devices.solver("mode", "pivoting")
 def _differentiable(A: jax.Array, mode: str, pivoting: bool) -> tuple[Any, jax.Array, jax.Array]:
     Q, R, order = factor(lax.stop_gradient(A), mode == "complete", pivoting)
     if A.size:

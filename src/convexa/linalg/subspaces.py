@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.batching import where_needed
 from convexa.core.dense import dot, unit_of
 from convexa.core.implicit import derivative_where, finite_part, shield
@@ -75,7 +75,7 @@ def _checked(A: Array, rcond: Array) -> tuple[Any, Any, Any]:
     return A, rcond, dtype
 
 
-@jax.jit
+@devices.solver()
 def _rank(A: jax.Array, rcond: jax.Array | None) -> jax.Array:
     found = pseudoinverse.factor_with_row_units(*lax.stop_gradient((A, rcond)))[1].rank
     return jnp.where(jnp.all(jnp.isfinite(A)), found, -1)
@@ -93,7 +93,7 @@ def _spectrum(A: jax.Array, rcond: jax.Array | None) -> Spectrum:
     return where_needed(~jnp.all(even.kept), decompose, A, even)
 
 
-@functools.partial(jax.jit, static_argnames="null")
+@devices.solver("null")
 def _subspace(A: jax.Array, rcond: jax.Array | None, null: bool) -> Subspace:
     finite = jnp.all(jnp.isfinite(A))
     A, rcond = derivative_where(finite, finite_part(A)), lax.stop_gradient(rcond)

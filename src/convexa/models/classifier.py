@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.dense import dot
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import Array
@@ -113,7 +113,7 @@ class Classifier:
         return f"{type(self).__name__}({self.solution!r})"
 
 
-@jax.jit
+@devices.solver()
 def _decision(model: Classifier, X: jax.Array) -> jax.Array:
     if model.bias.ndim:
         return jax.vmap(_decision, (0, None))(model, X)

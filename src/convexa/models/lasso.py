@@ -1,6 +1,5 @@
 """`lasso` and `lasso_path`."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one
 from convexa.core.control import vary_alike
 from convexa.core.dense import dot, largest, quotient, unit_of
@@ -221,14 +220,14 @@ def _report(prepared: _Prepared, data: _Data, state: shrinkage.State, log: Any) 
     return Lasso(w, value, None, *figures, history=history, intercept=intercept)
 
 
-@functools.partial(jax.jit, static_argnames=("intercept", "recording"))
+@devices.solver("intercept", "recording")
 def _fit(data: _Data, intercept: bool, recording: Recording) -> Lasso:
     data = vary_alike(data)
     prepared = _prepare(data, intercept)
     return with_dtype(_report(prepared, data, *_search(prepared, data, recording)), recording.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("intercept", "recording"))
+@devices.solver("intercept", "recording")
 def _fit_path(data: _Data, intercept: bool, recording: Recording) -> Lasso:
     data = vary_alike(data)
     prepared, order = _prepare(data, intercept), jnp.argsort(-lax.stop_gradient(data.alpha))

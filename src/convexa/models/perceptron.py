@@ -1,14 +1,13 @@
 """`perceptron`."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one, put, take
 from convexa.core.control import repeat, vary_alike
 from convexa.core.dense import dot, inner, largest, norm, quotient
@@ -123,7 +122,7 @@ def _run(
     )
 
 
-@functools.partial(jax.jit, static_argnames="recording")
+@devices.solver("recording")
 def _fit(
     X: jax.Array,
     labels: jax.Array,

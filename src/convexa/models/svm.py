@@ -1,14 +1,13 @@
 """`svm`."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one
 from convexa.core.closure import hoist, vector_like
 from convexa.core.control import vary_alike, zero_unless
@@ -182,7 +181,7 @@ def _by_dual(gram: Gram, task: Task, log: Log) -> tuple[Answer, Fit, Log]:
     return answer, fit, log
 
 
-@functools.partial(jax.jit, static_argnames="recording")
+@devices.solver("recording")
 def _fit(
     gram: Gram,
     labels: jax.Array,

@@ -4,14 +4,13 @@ With w = r² − ‖c‖² it is a quadratic program: minimise ‖c‖² + w sub
 d + 1 points hold the ball, so that program is solved on a few, and the farthest are swapped in.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.control import vary_alike, zero_unless
 from convexa.core.dense import epsilon, unit_of
 from convexa.core.implicit import finite_part
@@ -105,7 +104,7 @@ def _farthest(points: jax.Array, centre: jax.Array, count: int) -> tuple[jax.Arr
     return found, jnp.max(distances[found])
 
 
-@functools.partial(jax.jit, static_argnames="recording")
+@devices.solver("recording")
 def _solve(
     points: jax.Array,
     init: jax.Array | None,

@@ -1,6 +1,5 @@
 """From `minimize`'s constraints to a differentiable `Solution`."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one
 from convexa.core.closure import hoist, vector_like
 from convexa.core.control import vary_alike
@@ -65,7 +64,7 @@ def _flat(g: Partial, x: jax.Array) -> jax.Array:
     return jnp.concatenate([*map(jnp.ravel, jax.tree.leaves(g(x))), jnp.full(1, -jnp.inf, x.dtype)])
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@devices.solver("settings")
 def _solve(
     f: Partial,
     g: Partial,

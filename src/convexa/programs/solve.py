@@ -1,11 +1,10 @@
 """From checked data to a differentiable `Solution`."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from convexa.core import devices
 from convexa.core.control import vary_alike
 from convexa.core.dense import epsilon, largest
 from convexa.core.loop import Recording
@@ -17,7 +16,7 @@ from convexa.programs.derivative import differentiable
 from convexa.programs.problem import Point
 
 
-@functools.partial(jax.jit, static_argnames=("method", "recording"))
+@devices.solver("method", "recording")
 def solve_program(
     data: Data,
     mu: jax.Array | None,

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.closure import hoist, vector_like
 from convexa.core.control import vary_alike, while_loop
 from convexa.core.dense import diagonal, epsilon, largest
@@ -97,7 +97,7 @@ def _disagreement(points: jax.Array, data: Any, _: Any) -> jax.Array:
     return _each(sets, points) - _common(points, x)[None]
 
 
-@jax.jit
+@devices.solver()
 def _intersect(
     x: jax.Array, sets: tuple[Partial, ...], tol: jax.Array, max_iter: jax.Array
 ) -> jax.Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.closure import hoist
 from convexa.core.control import vary_alike
 from convexa.core.dense import diagonal, dot
@@ -77,7 +77,7 @@ class Operator(abc.ABC):
         return self.shape
 
 
-@jax.jit
+@devices.solver()
 def _apply(times: Partial, x: jax.Array) -> jax.Array:
     return times(x) if x.ndim == 1 else jax.vmap(times, 1, 1)(x)
 
@@ -106,7 +106,7 @@ class Dense(Operator):
         return self.values
 
 
-@functools.partial(jax.jit, static_argnames="size")
+@devices.solver("size")
 def _dense_blocks(matrix: jax.Array, size: int) -> jax.Array:
     if size == 1:
         return diagonal(matrix)[:, None, None]

@@ -68,7 +68,7 @@ def _convert(name: str, A: Any, shape: tuple[int, int] | None) -> Operator:
     if not isinstance(A, sparse.BCOO) or A.n_batch or A.n_dense:
         raise TypeError(f"{name} must be a BCOO or BCSR with two sparse axes, but is {A}")
     size = (A.shape[0], A.shape[1])
-    if isinstance(A.indices, jax.core.Tracer):
+    if isinstance(A.indices, jax.core.Tracer) or not A.indices.is_fully_replicated:
         return Scattered(A.data, A.indices[:, 0], A.indices[:, 1], size)
     rows, columns = np.asarray(A.indices, np.int32).T
     real = (rows < size[0]) & (columns < size[1])  # JAX pads with indices out of range.

@@ -85,7 +85,7 @@ def _fill(layout: layouts.Layout, values: jax.Array) -> layouts.Layout:
 
 @pytree
 class Scattered(Operator):
-    """A sparse matrix whose pattern is traced. Products scatter, which is several times slower."""
+    """A sparse matrix whose pattern is traced or sharded. Products scatter, which is slower."""
 
     values: jax.Array
     rows: jax.Array

@@ -1,7 +1,6 @@
 """`conic`: a program as a list of cones."""
 
 import dataclasses
-import functools
 import typing
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
 from convexa.core.operators import Products
@@ -210,7 +209,7 @@ def _by_products(
     return dataclasses.replace(found, dual=found.dual[0], certificate=Proof(weights, ray))
 
 
-@functools.partial(jax.jit, static_argnames=("recording", "zeros"))
+@devices.solver("recording", "zeros")
 def _solve(
     arrays: dict[str, Any],
     order: _Order | None,

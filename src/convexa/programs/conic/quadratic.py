@@ -3,7 +3,6 @@
 The square root of a singular P_i has no derivative, though the solution has one.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
+from convexa.core import devices
 from convexa.core.control import vary_alike
 from convexa.core.dense import (
     diagonal,
@@ -137,7 +137,7 @@ def _constraints(quad: tuple[jax.Array, ...], x: jax.Array) -> jax.Array:
     return jax.vmap(_objective, (0, 0, None))(P, q, x[: q.shape[1]]) + r
 
 
-@functools.partial(jax.jit, static_argnames=("recording", "places"))
+@devices.solver("recording", "places")
 def _solve(
     given: Data,
     quad: Any,

@@ -1,12 +1,12 @@
 """`socp`."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from convexa.core import devices
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
 from convexa.core.solution import Solution, with_dtype
@@ -80,7 +80,7 @@ def socp(
     return _solve(data, groups, init, *options, places)
 
 
-@functools.partial(jax.jit, static_argnames=("recording", "places"))
+@devices.solver("recording", "places")
 def _solve(
     given: Data,
     groups: Any,

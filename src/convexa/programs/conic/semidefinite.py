@@ -1,14 +1,13 @@
 """`sdp`. The engine solves its dual, which has one variable per constraint, not one per entry."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.control import vary_alike
 from convexa.core.dense import dot, inner
 from convexa.core.implicit import finite_part
@@ -179,7 +178,7 @@ def _start(init: Any, blocks: _Blocks, m: int, dtype: Any) -> tuple[Any, Any] | 
     ), blocks.flatten(parts)
 
 
-@functools.partial(jax.jit, static_argnames=("recording", "blocks"))
+@devices.solver("recording", "blocks")
 def _solve(
     C: jax.Array,
     A: jax.Array,

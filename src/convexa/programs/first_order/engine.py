@@ -112,14 +112,17 @@ def _round(
         state.record,
     )
     stalled = (log.iterations > _PATIENCE + 5 * record[1]) | jnp.isnan(verdict.residual + length)
+    # Steps of a steady length are still on their way somewhere, however small the errors are.
+    first = jnp.where(state.age == 0, length, first)
+    settling = (length <= _SOME * first) | stalled | (log.iterations >= limit)
+    settling |= log.iterations == count  # A warm start may be the answer.
     status = first_status(
-        (verdict.residual <= tol, Status.SOLVED),
+        (verdict.residual <= jnp.where(settling, tol, tol / 10), Status.SOLVED),
         (status != RUNNING, status),
         (stalled, Status.NOT_CONVERGED),
     )
     outcome = Outcome(new, verdict, steps, proof, status)
 
-    first = jnp.where(state.age == 0, length, first)
     restart = (
         (length <= _ENOUGH * first)
         | (length <= _SOME * first) & (length > last)

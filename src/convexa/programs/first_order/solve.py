@@ -1,7 +1,6 @@
 """From a program on operators to a differentiable `Solution`."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import scipy.sparse
 from jax import lax
 from jax.tree_util import Partial
 
-from convexa.core import inputs
+from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one
 from convexa.core.control import vary_alike, zero_unless
 from convexa.core.dense import largest
@@ -135,7 +134,7 @@ def solve_program(
     )
 
 
-@functools.partial(jax.jit, static_argnames="recording")
+@devices.solver("recording")
 def _solve(
     P: Products | None,
     rows: tuple[Products, ...],
