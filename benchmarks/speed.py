@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from benchmarks.harness import Run
-from benchmarks.workloads import cones, descent, linalg, models, programs, sets
+from benchmarks.workloads import cones, descent, layers, linalg, models, programs, sets, sparse
 
 WORKLOADS = {
     name: workload
-    for module in (programs, cones, linalg, sets, descent, models)
+    for module in (programs, cones, linalg, sets, descent, models, sparse, layers)
     for name, workload in module.WORKLOADS.items()
 }
 
@@ -30,16 +30,19 @@ def main() -> None:
     parser.add_argument("--shared", action="store_true", help="one set of matrices for the batch")
     parser.add_argument("--linear", action="store_true", help="LPs in place of QPs")
     parser.add_argument("--float32", action="store_true")
+    parser.add_argument("--device", help="cpu, gpu or tpu; by default JAX's choice")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--turns", type=int, default=9)
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
     jax.config.update("jax_enable_x64", True)
+    device = jax.devices(arguments.device)[0]
+    jax.config.update("jax_default_device", device)
 
     rng = np.random.default_rng(arguments.seed)
     dtype = np.float32 if arguments.float32 else np.float64
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
+    print(f"jax {jax.__version__} on {device.device_kind}")
     for name in arguments.workloads:
         race, sizes = WORKLOADS[name]
         for size in arguments.sizes or sizes:

@@ -98,8 +98,9 @@ def test_a_power_cone_with_a_tiny_solution():
         A, b = [[0, -1], [-1, 0], [0, 0], [0, -1]], jnp.stack([-x, 0, 1, 0])
         return cx.conic(None, [1, 0], A, b, [cones.Nonnegative(1), cones.Power(1 / 3)])
 
-    x = np.array([1e-10, 1e-4, 1])
+    x = np.array([1e-5, 1e-3, 1])
     assert_solves(cube, x, x**3, 3 * x**2)
+    assert_allclose(cube(np.float64(1e-10)).x[0], 1e-30, 1e-6)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -44,7 +44,7 @@ def solver(*static: str) -> Callable[[F], F]:
             traced = {name: part for name, part in bound.items() if name not in static}
             leaves, tree = jax.tree.flatten(collections.OrderedDict(traced))
             return _on_automatic_axes(
-                lambda leaves: function(**bound | tree.unflatten(leaves)), leaves
+                lambda leaves: function(**bound | jax.tree.unflatten(tree, leaves)), leaves
             )
 
         return compiled

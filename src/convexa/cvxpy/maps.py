@@ -58,11 +58,11 @@ class Affine(NamedTuple):
 class Selection(NamedTuple):
     """An array whose entries are multiples of a vector's."""
 
-    index: np.ndarray
+    places: np.ndarray
     scale: np.ndarray
 
     def __call__(self, vector: jax.Array) -> jax.Array:
-        return inputs.cast(self.scale, vector.dtype) * jnp.take(vector, self.index, axis=-1)
+        return inputs.cast(self.scale, vector.dtype) * jnp.take(vector, self.places, axis=-1)
 
 
 def _dense(value: Any) -> np.ndarray:
@@ -121,7 +121,7 @@ class Lowered:
         return Affine(constant.reshape(shape), terms, pattern)
 
     def data(self) -> dict[str, Affine]:
-        """The arguments of `program.solve`. The tensors hold (q, offset), P and [−A, b], by columns."""
+        """`program.solve`'s data. The tensors hold (q, offset), P and [−A, b], by columns."""
         n, maps = self._n, {}
 
         def add(
@@ -156,7 +156,7 @@ class Lowered:
         )
 
     def duals(self) -> tuple[Selection | None, ...]:
-        """Each constraint's dual value, from the rows' multipliers, if it is a selection of them."""
+        """Each constraint's dual value, if it is a selection of the rows' multipliers."""
         numbers = np.arange(1.0, self._m + 1)
 
         def inverted(z: np.ndarray) -> dict[int, Any]:

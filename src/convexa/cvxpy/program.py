@@ -12,11 +12,11 @@ from convexa.programs.data import Certificate
 from convexa.programs.front import lp, qp
 
 
-def row_blocks(dims: Any, m: int) -> dict[str, slice]:
+def row_blocks(dims: Any, m: int) -> dict[tuple[str, str], slice]:
     """The names of each matrix and its right-hand side, and the rows that they hold."""
     if dims.zero + dims.nonneg < m:
-        return {"Ab": slice(0, m)}
-    blocks = {"Ab": slice(0, dims.zero), "Gh": slice(dims.zero, m)}
+        return {("A", "b"): slice(0, m)}
+    blocks = {("A", "b"): slice(0, dims.zero), ("G", "h"): slice(dims.zero, m)}
     return {names: rows for names, rows in blocks.items() if rows.start < rows.stop}
 
 

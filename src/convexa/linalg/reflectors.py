@@ -1,6 +1,5 @@
 """Householder reflectors, and the QR factorisation that is a product of them."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -95,7 +94,11 @@ def qr(A: Array, *, mode: str = "reduced", pivoting: bool = False) -> Any:
 
 def triangle(A: jax.Array) -> jax.Array:
     """R alone. On a mesh each device first reduces its own rows to a triangle."""
-    reduce, (m, n), parts = functools.partial(jnp.linalg.qr, mode="r"), A.shape, devices.shards(A)
+
+    def reduce(rows: jax.Array) -> jax.Array:
+        return jnp.linalg.qr(rows, mode="r")
+
+    (m, n), parts = A.shape, devices.shards(A)
     if parts > 1 and m % parts == 0 and m > parts * n:
         A = reduce(A.reshape(parts, -1, n)).reshape(-1, n)
     return lapack(reduce)(A)

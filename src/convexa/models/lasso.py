@@ -10,7 +10,7 @@ from jax import lax
 from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one
 from convexa.core.control import vary_alike
-from convexa.core.dense import dot, largest, quotient, unit_of
+from convexa.core.dense import dot, epsilon, largest, quotient, unit_of
 from convexa.core.implicit import finite_leaves, finite_part
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
@@ -172,6 +172,7 @@ def _prepare(data: _Data, intercept: bool) -> _Prepared:
     if intercept:
         problem = problem._replace(means=finite_leaves(problem).correlations(jnp.ones_like(y)))
     spreads = lax.stop_gradient(problem).spreads()
+    spreads = jnp.where(spreads <= (epsilon(spreads) / 16 * origin) ** 2, 0, spreads)
     valid = finite & jnp.isfinite(largest(spreads)) & jnp.isfinite(largest(y))
     valid &= (jnp.min(weights) >= 0) & (largest(weights) > 0) & jnp.isfinite(largest(weights))
     valid &= (data.l1_ratio >= 0) & (data.l1_ratio <= 1) & (data.tol > 0) & (data.max_iter >= 0)

@@ -98,7 +98,9 @@ def _run_until_sure(
         doubt = jnp.where(solved, error * fit.misfit / _MOST_MISFIT, fit.skew / _MOST_SKEW)
         # A proof in skewed units may only show that the solution is far off: that doubt is mild.
         doubt = jnp.where(failed, jnp.inf, jnp.where(solved, doubt, jnp.minimum(doubt, 2)))
-        better, status = doubt <= old.doubt, jnp.where(failed, RUNNING, found.status)
+        # The same doubt of a far smaller value is progress.
+        better = doubt <= old.doubt * jnp.where(old.refitted & (old.doubt > 1e3), 4, 1)
+        status = jnp.where(failed, RUNNING, found.status)
         refitted = ~failed | (fit.misfit > _MOST_MISFIT)
         guesses = old.guesses + (~old.refitted).astype(jnp.int32)
         hopeful = (better | (old.outcome.status != Status.SOLVED.value)) & (

@@ -165,7 +165,9 @@ def follow(
         # A rough proof will do once further steps have had their chance to improve it.
         # A far-off solution looks like a proof too, until τ stops vanishing.
         sound = jnp.where(going | spent, eps / 16, eps**0.4)
-        sound = jnp.where(point.tau < eps**0.5 * point.kappa, sound, -1)
+        # Along a ray, P's rounding error ends by hiding κ.
+        hidden = eps * inner(jnp.abs(point.x), problem.curvature_terms(point.x)) / point.tau
+        sound = jnp.where(point.tau < eps**0.5 * (point.kappa + hidden), sound, -1)
         status = first_status(
             (best.residual <= tol, Status.SOLVED),
             (defects.weights <= sound, Status.INFEASIBLE),
