@@ -49,10 +49,10 @@ def compiled(name: str, function: Callable[..., Any], *args: Any) -> Entrant:
     start = time.perf_counter()
     program = jax.jit(function).lower(*args).compile()
     _KEEP.append(function)
-    seconds = time.perf_counter() - start
+    took = time.perf_counter() - start
     memory = program.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    return Entrant(name, lambda: jax.block_until_ready(program(*args)), seconds, peak)
+    return Entrant(name, lambda: jax.block_until_ready(program(*args)), took, peak)
 
 
 def race(run: Run, entrants: list[Entrant], reference: np.ndarray, *accuracies: float) -> None:
@@ -71,14 +71,14 @@ def race(run: Run, entrants: list[Entrant], reference: np.ndarray, *accuracies: 
     samples: list[list[float]] = [[] for _ in entrants]
     for _ in range(turns):
         for entrant, sample in zip(entrants, samples, strict=True):
-            sample.append(_seconds(entrant.run) / len(reference))
+            sample.append(seconds(entrant.run) / len(reference))
     medians = [statistics.median(sample) for sample in samples]
 
     print(f"\n{title}\n  {'':18}{'µs/problem':>11}{'error':>10}{'compile s':>11}{'peak MB':>9}")
     for entrant, median, error in zip(entrants, medians, errors, strict=True):
-        seconds = "-" if entrant.compile_seconds is None else f"{entrant.compile_seconds:.1f}"
+        wait = "-" if entrant.compile_seconds is None else f"{entrant.compile_seconds:.1f}"
         peak = "-" if entrant.peak_bytes is None else f"{entrant.peak_bytes / 1e6:.1f}"
-        print(f"  {entrant.name:18}{median * 1e6:11.2f}{error:10.0e}{seconds:>11}{peak:>9}")
+        print(f"  {entrant.name:18}{median * 1e6:11.2f}{error:10.0e}{wait:>11}{peak:>9}")
     results = zip(medians, errors, entrants, strict=True)
     peers = [result for result in results if not result[2].name.startswith("convexa")]
     accurate = [(median, entrant.name) for median, error, entrant in peers if error <= accuracy]
@@ -87,7 +87,8 @@ def race(run: Run, entrants: list[Entrant], reference: np.ndarray, *accuracies: 
         print(f"  ratio {median / medians[0]:.2f}x against {name}", flush=True)
 
 
-def _seconds(run: Callable[[], Any]) -> float:
+def seconds(run: Callable[[], Any]) -> float:
+    """The mean time of a call, over one turn."""
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _SECONDS_PER_TURN or not calls:
         run()

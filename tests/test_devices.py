@@ -68,7 +68,7 @@ def check(name, kind):
         return jnp.sum(jnp.sin(found.x)) + found.value
 
     both = jax.jit(jax.value_and_grad(total, (0, 1)))
-    mesh = jax.make_mesh((4,), ("rows",), axis_types=(kind,))
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(kind,), devices=jax.devices("cpu"))
     split = jax.device_put(
         jax.tree.map(np.asarray, data), NamedSharding(mesh, PartitionSpec("rows"))
     )

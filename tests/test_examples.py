@@ -99,6 +99,15 @@ def test_gradients_tune_an_svm_as_well_as_a_grid(tmp_path):
     assert (tmp_path / "tune_svm.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
+def test_work_is_split_over_devices(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
+    output = run("many_devices.py", tmp_path)
+    assert "1024 portfolios on 4 devices hold 1024.0" in output
+    assert float(re.search(r"misses by (\S+),", output)[1]) < 0.03
+
+
 def test_the_readme():
     names = {}
     with jax.enable_x64(False):

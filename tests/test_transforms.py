@@ -169,7 +169,7 @@ def test_gradient_through_shard_map_with_a_failure(name):
 @pytest.mark.slow
 def test_gradient_of_a_batch_on_explicit_axes(name):
     f = probe(name)
-    mesh = jax.make_mesh((4,), ("batch",))
+    mesh = jax.make_mesh((4,), ("batch",), devices=jax.devices("cpu"))
     points = jax.device_put(POINTS, jax.NamedSharding(mesh, PartitionSpec("batch")))
     found = jax.jit(jax.grad(lambda points: jax.vmap(f)(points).sum()))(points)
     assert found.sharding.spec[0] == "batch"

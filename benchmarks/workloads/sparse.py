@@ -14,7 +14,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO
 
 import convexa as cx
-from benchmarks.checks import Program, objective, solve
+from benchmarks.checks import Program, objective, solve, violation
 from benchmarks.harness import Entrant, Run, compiled, race
 
 TOL = 1e-4
@@ -61,31 +61,44 @@ def _as_operators(program: Program) -> Program:
     return program | {name: cx.operator(program[name]) for name in "PAG" if name in program}
 
 
+def _ours(program: Program, tol: float) -> Entrant:
+    return compiled("convexa", lambda data: solve(data, tol=tol).x, _as_operators(program))
+
+
+def _mpax(program: Program, tol: float) -> Entrant:
+    optimize, problem = _by_mpax(program, tol)
+    return compiled("MPAX", lambda: optimize(problem).primal_solution)
+
+
+def _jaddle(program: Program, tol: float) -> Entrant:
+    linear = jaddle.jaddle_linear.LP(*map(_whole(program).get, ("q", *"AbGh", "lb", "ub")))
+    solver = jaddle.jaddle_linear.make_solver(
+        lambda _: linear,
+        primal_feasibility_tolerance=tol,
+        dual_feasibility_tolerance=tol,
+        dual_gap_tolerance=tol,
+    )
+    return compiled("jaddle", lambda: solver(()).solution.primal)
+
+
 def _race(run: Run, program: Program) -> None:
-    """The error is the objective's, relative to a run at 1e-7."""
+    """The error is the worse of a row's violation and the objective's, against a run at 1e-7."""
     wanted = float(solve(program, method="first_order", tol=1e-7).check().value)
-    optimize, problem = _by_mpax(program, TOL)
-    whole = _whole(program)
-    entrants = [
-        compiled("convexa", lambda data: solve(data, tol=TOL).x, _as_operators(program)),
-        compiled("MPAX", lambda: optimize(problem).primal_solution),
-    ]
-    if "P" not in program:
-        parts = (whole[name] for name in ("q", "A", "b", "G", "h", "lb", "ub"))
-        linear = jaddle.jaddle_linear.LP(*parts)
-        tolerances = dict.fromkeys(
-            ("primal_feasibility_tolerance", "dual_feasibility_tolerance", "dual_gap_tolerance"),
-            TOL,
-        )
-        solver = jaddle.jaddle_linear.make_solver(lambda _: linear, **tolerances)
-        entrants.append(compiled("jaddle", lambda: solver(()).solution.primal))
 
-    def scored(entrant: Entrant) -> Entrant:
-        return entrant._replace(
-            run=lambda: [objective(program, np.asarray(entrant.run())) / wanted]
-        )
+    def error(entrant: Entrant) -> float:
+        x = np.asarray(entrant.run())
+        return max(abs(objective(program, x) / wanted - 1), violation(program, x))
 
-    race(run._replace(turns=3), list(map(scored, entrants)), np.ones(1), 1e-3, 1e-3)
+    def accurate(make: Callable[[Program, float], Entrant]) -> Entrant:
+        """Each solver means something else by its tolerance, so halve it until the error is met."""
+        for halvings in range(8):
+            entrant = make(program, TOL / 2**halvings)
+            if (miss := error(entrant)) <= TOL:
+                break
+        return entrant._replace(run=lambda: [(entrant.run(), miss)[1]])
+
+    makers = (_ours, _mpax) if "P" in program else (_ours, _mpax, _jaddle)
+    race(run._replace(turns=3), list(map(accurate, makers)), np.zeros(1), TOL, TOL)
 
 
 def _random(run: Run, n: int, per_row: int) -> Program:

@@ -2,10 +2,6 @@
 
 L is the smoothness constant, mu the strong convexity constant, G a bound on the gradients' norms,
 and R a bound on ‖x₀ − x*‖. Every argument may be an array.
-
->>> bound = cx.bounds.gradient_descent(L=10, R=1)
->>> print(bound.error(100), bound.steps(0.5))
-0.2 40.0
 """
 
 from typing import Any, NamedTuple
@@ -67,31 +63,56 @@ def _contracting(constant: jax.Array, period: jax.Array) -> Linear:
 
 
 def gradient_descent(L: Array, R: Array) -> Sublinear:
-    """f − f* ≤ 2LR²/T at step 1/L, with or without a projection or a proximal operator."""
+    """f − f* ≤ 2LR²/T at step 1/L, with or without a projection or a proximal operator.
+
+    Example:
+        >>> print(cx.bounds.gradient_descent(L=10, R=1).error(100))
+        0.2
+    """
     L, R = _numbers(L=L, R=R)
     return Sublinear(2 * L * R**2, 1)
 
 
 def squared_distance(L: Array, mu: Array, R: Array) -> Linear:
-    """‖x − x*‖² ≤ (1 − μ/L)ᵀR² for gradient descent at step 1/L, projected or proximal too."""
+    """‖x − x*‖² ≤ (1 − μ/L)ᵀR² for gradient descent at step 1/L, projected or proximal too.
+
+    Example:
+        >>> print(cx.bounds.squared_distance(L=2, mu=1, R=1).error(3))
+        0.125
+    """
     L, mu, R = _numbers(L=L, mu=mu, R=R)
     return _contracting(R**2, L / mu)
 
 
 def quadratic_distance(L: Array, mu: Array, R: Array) -> Linear:
-    """‖x − x*‖ ≤ (1 − μ/L)ᵀR for gradient descent on a quadratic at step 1/L. It is tight."""
+    """‖x − x*‖ ≤ (1 − μ/L)ᵀR for gradient descent on a quadratic at step 1/L. It is tight.
+
+    Example:
+        >>> print(cx.bounds.quadratic_distance(L=2, mu=1, R=4).error(3))
+        0.5
+    """
     L, mu, R = _numbers(L=L, mu=mu, R=R)
     return _contracting(R, L / mu)
 
 
 def strongly_convex(L: Array, mu: Array, gap: Array) -> Linear:
-    """f − f* ≤ κ·exp(−T/κ)·gap for gradient descent at step 1/L, where gap = f(x₀) − f*."""
+    """f − f* ≤ κ·exp(−T/κ)·gap for gradient descent at step 1/L, where gap = f(x₀) − f*.
+
+    Example:
+        >>> print(cx.bounds.strongly_convex(L=10, mu=1, gap=1).steps(0.01))
+        70.0
+    """
     L, mu, gap = _numbers(L=L, mu=mu, gap=gap)
     return Linear(L / mu * gap, -mu / L, L / mu)
 
 
 def accelerated_gradient(L: Array, R: Array, mu: Array = None) -> Sublinear | Linear:
-    """f − f* ≤ 2LR²/(T + 1)², or given μ, ½(L + μ)R²(1 − √(μ/L))ᵀ. Step 1/L, no restart."""
+    """f − f* ≤ 2LR²/(T + 1)², or given μ, ½(L + μ)R²(1 − √(μ/L))ᵀ. Step 1/L, no restart.
+
+    Example:
+        >>> print(cx.bounds.accelerated_gradient(L=10, R=1).error(9))
+        0.2
+    """
     L, R = _numbers(L=L, R=R)
     if mu is None:
         return Sublinear(2 * L * R**2, 2, 1)
@@ -100,7 +121,12 @@ def accelerated_gradient(L: Array, R: Array, mu: Array = None) -> Sublinear | Li
 
 
 def subgradient(G: Array, R: Array = None, mu: Array = None) -> Sublinear:
-    """f − f* ≤ RG/√T at step R/(G√T), or given μ, 2G²/(μ(T − 1)) at step 2/(μ(t + 1))."""
+    """f − f* ≤ RG/√T at step R/(G√T), or given μ, 2G²/(μ(T − 1)) at step 2/(μ(t + 1)).
+
+    Example:
+        >>> print(cx.bounds.subgradient(G=2, R=1).error(100))
+        0.2
+    """
     if (R is None) == (mu is None):
         raise ValueError("give R for a convex function, or mu for a strongly convex one")
     if mu is None:
@@ -111,16 +137,31 @@ def subgradient(G: Array, R: Array = None, mu: Array = None) -> Sublinear:
 
 
 def online_gradient_descent(G: Array, R: Array) -> Sublinear:
-    """The regret per round is at most RG/√T at step R/(G√T)."""
+    """The regret per round is at most RG/√T at step R/(G√T).
+
+    Example:
+        >>> print(cx.bounds.online_gradient_descent(G=2, R=1).steps(0.5))
+        16.0
+    """
     return subgradient(G, R)
 
 
 def sgd(G: Array, R: Array) -> Sublinear:
-    """The average's expected f − f* is at most RG/√T at step R/(G√T)."""
+    """The average's expected f − f* is at most RG/√T at step R/(G√T).
+
+    Example:
+        >>> print(cx.bounds.sgd(G=2, R=1).error(400))
+        0.1
+    """
     return subgradient(G, R)
 
 
 def cg(L: Array, mu: Array, R: Array) -> Linear:
-    """‖x − x*‖ ≤ 2((√κ − 1)/(√κ + 1))ᵀR, with both distances in A's norm. Chebyshev's too."""
+    """‖x − x*‖ ≤ 2((√κ − 1)/(√κ + 1))ᵀR, with both distances in A's norm. Chebyshev's too.
+
+    Example:
+        >>> print(cx.bounds.cg(L=9, mu=1, R=1).error(4))
+        0.125
+    """
     L, mu, R = _numbers(L=L, mu=mu, R=R)
     return _contracting(2 * R, (jnp.sqrt(L / mu) + 1) / 2)

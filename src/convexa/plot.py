@@ -61,6 +61,11 @@ def convergence(
         bound: One of `cx.bounds`, with constants for all runs or for each. It is drawn dashed.
         label: One for all the runs, or a list with one each.
         style: Passed on to `Axes.plot`.
+
+    Example:
+        >>> run = cx.gradient_descent(lambda x: x @ x, jnp.ones(2), step=0.1, history=50)
+        >>> print(cx.plot.convergence(run).get_ylabel())
+        residual
     """
     history = _history(solution)
     batch, length = history.value.shape[:-1], history.value.shape[-1]
@@ -117,6 +122,12 @@ def level_sets(
         x0: The start, which the history leaves out.
         limits: ((left, right), (bottom, top)). By default they frame the path.
         style: Passed on to `Axes.plot`.
+
+    Example:
+        >>> f = lambda x: x[0] ** 2 + 4 * x[1] ** 2
+        >>> run = cx.gradient_descent(f, jnp.ones(2), step=0.1, history=20, iterates=True)
+        >>> print(len(cx.plot.level_sets(f, run).lines))
+        1
     """
     paths = _iterates(solution)
     if paths.shape[-1] != 2:

@@ -181,7 +181,12 @@ def _on_first(kernel: Any, features: int, x: jax.Array, z: jax.Array) -> jax.Arr
 
 
 class Perceptron(ClassifierMixin, _Estimator):
-    """`cx.perceptron` on each class against the rest, for at most `max_iter` passes."""
+    """`cx.perceptron` on each class against the rest, for at most `max_iter` passes.
+
+    Example:
+        >>> print(Perceptron().fit([[-2], [2]], ["a", "b"]).predict([[3]]))
+        ['b']
+    """
 
     def __init__(self, *, max_iter: int = 1000) -> None:
         self.max_iter = max_iter
@@ -209,7 +214,12 @@ class Perceptron(ClassifierMixin, _Estimator):
 
 
 class Lasso(RegressorMixin, _Estimator):
-    """`cx.lasso`, with the parameters of `sklearn.linear_model.ElasticNet`."""
+    """`cx.lasso`, with the parameters of `sklearn.linear_model.ElasticNet`.
+
+    Example:
+        >>> print(Lasso(0.5).fit([[-1], [1]], [0, 4]).coef_)
+        [1.5]
+    """
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 from numpy.testing import assert_allclose
 
 import convexa as cx
@@ -250,3 +251,19 @@ def test_failures_in_a_batch_leave_a_shared_gradient_alone():
     slope, status = jax.grad(first, has_aux=True)(jnp.array(QP0["q"]))
     assert status.tolist() == [cx.Status.SOLVED, cx.Status.INFEASIBLE, cx.Status.INVALID_INPUT]
     assert_allclose(slope, [-0.5, 0.5])
+
+
+def test_curvature_that_comes_through_equalities_suits_the_active_set_method():
+    """Nonnegative least squares as ‖t‖² with t = Fx − g, where P is singular."""
+    rng = np.random.default_rng(0)
+    F, g = rng.normal(size=(9, 4)), rng.normal(size=9)
+    P, lb = np.diag(np.r_[np.zeros(4), np.ones(9)]), np.r_[np.zeros(4), np.full(9, -np.inf)]
+
+    def fit(g):
+        return cx.qp(P, np.zeros(13), A=np.c_[F, -np.eye(9)], b=g, lb=lb, method="active_set").x[:4]
+
+    wanted = scipy.optimize.nnls(F, g)[0]
+    assert 0 < np.count_nonzero(wanted) < 4
+    x, slope = jax.jvp(fit, (g,), (np.ones(9),))
+    assert_allclose(x, wanted, atol=1e-12)
+    assert_allclose(slope, np.linalg.pinv(F * (wanted > 0)).sum(1), atol=1e-12)

@@ -29,7 +29,7 @@ from convexa.core.status import Status, first_status
 from convexa.programs.optimality import Units, Verdict, good_enough, judge, rounding
 from convexa.programs.problem import Outcome, Point, Problem, Rows
 from convexa.programs.search import Rules, Search
-from convexa.programs.tableau import Whitened, whiten
+from convexa.programs.tableau import Whitened, stiffened, whiten
 
 _REFINEMENTS = 3
 _PROXIMAL_STEPS = 5
@@ -37,22 +37,24 @@ _STEPS_PER_ROW = 10
 
 
 class Prepared(NamedTuple):
-    """All that the method computes from the matrices alone."""
+    """All that the method computes from the matrices alone. `RA` is from `stiffened`."""
 
     whitened: Whitened
     units: Units
     empty_rows: jax.Array
+    RA: jax.Array
 
 
-def prepare(P: jax.Array | None, C: Rows) -> Prepared:
+def prepare(P: jax.Array | None, C: Rows, equalities: int) -> Prepared:
     """Factor the matrices."""
+    P, RA = (None, C.dense[:0]) if P is None else stiffened(P, C.dense[:equalities])
     column = _balanced_columns(C) if P is None else jax.lax.rsqrt(diagonal(P))
     sizes = C.row_terms(column)
     whitened = whiten(column if P is None else inverse_cholesky(P), C)
     if P is not None:  # Rounding can let a singular P through; NaN ends its search at once.
         definite = is_well_pivoted(P, whitened.T, power=0.75)
         whitened = whitened._replace(scale=jnp.where(definite, whitened.scale, jnp.nan))
-    return Prepared(whitened, Units(reciprocal(sizes), column, guessed=P is None), sizes == 0)
+    return Prepared(whitened, Units(reciprocal(sizes), column, guessed=P is None), sizes == 0, RA)
 
 
 def _balanced_columns(C: Rows) -> jax.Array:
@@ -97,7 +99,7 @@ class _Round(NamedTuple):
 
     def verdict(self, change: jax.Array, tight: jax.Array) -> Verdict:
         """Judge the stationary point for this change in the whitened multipliers."""
-        (whitened, units, _), (fall, rise) = self.prepared, self.limits()
+        (whitened, units, *_), (fall, rise) = self.prepared, self.limits()
         x = self.start.x - whitened.colour(self.pull + dot(change, whitened.W))
         y = jnp.where(change <= fall, self.problem.lower, self.start.y + self.worth * change)
         y = jnp.where(change >= rise, self.problem.upper, y)
@@ -147,8 +149,9 @@ def solve(
 
     def run_round(progress: _Progress) -> _Progress:
         before = progress.verdict
+        gradient = before.gradient + dot(before.excess[: len(prepared.RA)], prepared.RA)
         here = _Round(
-            problem, prepared, before.point, step * whitened.whiten(before.gradient), scale / step
+            problem, prepared, before.point, step * whitened.whiten(gradient), scale / step
         )
         noise = scale * before.noise + rounding(tol) * largest(here.pull)
         rules = Rules(whitened, *here.limits(), noise)

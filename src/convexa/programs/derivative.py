@@ -81,7 +81,7 @@ def inverse(root: Pair, inputs: Inputs, states: RowStates) -> Callable[[Pair], P
     signs = data.signs()
 
     def factor(args: tuple[Matrices, jax.Array]) -> range_space.RangeSpace:
-        return range_space.factor(*standard_matrices(args[0], signs), args[1])
+        return range_space.factor(*standard_matrices(args[0], signs), args[1], len(data.b))
 
     def general(args: tuple[Inputs, jax.Array, jax.Array, Pair]) -> Pair:
         (data, mu), y, tight, rhs = args

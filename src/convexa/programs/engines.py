@@ -61,7 +61,7 @@ def _search(data: Data, options: Options, log: Log) -> Result:
 
     def prepare(matrices: Any) -> Any:
         P, C = standard_matrices(matrices, signs)
-        return (P, C), active_set.prepare(P, C)
+        return (P, C), active_set.prepare(P, C, len(matrices[1]))
 
     def finish(ready: Any, rest: tuple[Data, Options, Log]) -> Result:
         (matrices, prepared), (data, options, log) = ready, rest

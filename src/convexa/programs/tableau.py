@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from convexa.core.batching import put, take
-from convexa.core.dense import ROW_GROUP, combine_rows, dot, reciprocal
+from convexa.core.dense import ROW_GROUP, combine_rows, diagonal, dot, reciprocal
 from convexa.programs.problem import Rows
 
 _STORED_GRAM = 4
@@ -41,6 +41,20 @@ class Whitened(NamedTuple):
     def colour(self, step: jax.Array) -> jax.Array:
         """T·step: a whitened step, as a step in x."""
         return dot(self.T, step) if self.T.ndim == 2 else self.T * step
+
+
+def stiffened(P: jax.Array, A: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """P + AᵀRA, which takes the same steps along Ax = b as P, and RA.
+
+    It is often definite where P has zeros on its diagonal, as in ‖t‖² with t = Fx − g. Otherwise
+    R is zero.
+    """
+    if not len(A):
+        return P, A
+    curvature = diagonal(P)
+    weights = reciprocal(dot(A * A, reciprocal(curvature, 0)), 0)
+    RA = jnp.where(jnp.min(curvature) == 0, weights, 0)[:, None] * A
+    return P + dot(A.T, RA), RA
 
 
 def whiten(T: jax.Array, C: Rows) -> Whitened:

@@ -5,7 +5,7 @@ the entry. `filled` then looks the values up.
 """
 
 import dataclasses
-from typing import Self
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ import scipy.sparse.csgraph
 from jax import lax
 
 from convexa.core.trees import STATIC, pytree
+
+T = TypeVar("T")
 
 _MOST_DIAGONALS = 64
 _MOST_DIAGONAL_FILL = 2.5
@@ -70,6 +72,7 @@ class PaddedRows:
     place: jax.Array | None
     numbering: jax.Array | None
     widths: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    unrolled: bool = dataclasses.field(default=True, metadata=STATIC)
 
     def filled(self, values: jax.Array) -> Self:
         entries = tuple(_look_up(values, slots) for slots in self.entries)
@@ -80,8 +83,8 @@ class PaddedRows:
             x = lax.optimization_barrier(_gather(x, self.numbering))
 
         def group(entries: jax.Array, columns: jax.Array, width: int) -> jax.Array:
-            if width > _UNROLLED_WIDTH:
-                return jnp.sum(entries * _gather(x, columns), axis=1)
+            if width > _UNROLLED_WIDTH or not self.unrolled:
+                return jnp.sum(entries * _gather(x, columns), axis=int(width > _UNROLLED_WIDTH))
             first, *rest = (entries[k] * _gather(x, columns[k]) for k in range(width))
             return sum(rest, first)
 
@@ -93,6 +96,17 @@ class PaddedRows:
 
 
 Layout = Diagonals | PaddedRows
+
+
+def with_unrolling(tree: T, unrolled: bool) -> T:
+    """Without unrolling, a product takes half as long again, and compiles four times as fast."""
+    return jax.tree.map(
+        lambda part: (
+            dataclasses.replace(part, unrolled=unrolled) if isinstance(part, PaddedRows) else part
+        ),
+        tree,
+        is_leaf=lambda part: isinstance(part, PaddedRows),
+    )
 
 
 def plan(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Layout:

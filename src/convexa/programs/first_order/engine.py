@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from convexa.core.control import choose, repeat, when, while_loop
 from convexa.core.dense import clamp
 from convexa.core.loop import Log, Snapshot, final_status
+from convexa.core.operators.layouts import with_unrolling
 from convexa.core.status import RUNNING, Status, first_status
 from convexa.programs.first_order import optimality
 from convexa.programs.first_order.optimality import Verdict
@@ -23,6 +24,9 @@ _ENOUGH, _SOME = 0.2, 0.6
 
 _SETBACK = 30
 """A residual this far above the record shows that the weight has gone astray."""
+
+_FAR = 0.1
+"""A run that stalls with a larger residual may have met an infeasible program."""
 
 _STEPS, _PATIENCE = 2_000_000, 100_000
 """The most steps, and the most in which the error may fail to halve, or four times those before."""
@@ -73,9 +77,10 @@ def _round(
     count = jnp.minimum(jnp.clip(log.iterations // 4, _CHECK // 5, _CHECK), limit - log.iterations)
     if log.history is not None:  # Each step that is recorded is tested.
         count = jnp.where(log.iterations < len(log.history.value), 1, count)
+    quick = with_unrolling(program, True)
     point = repeat(
         count - 1,
-        lambda k, old: _blend(state.anchor, state.age + k, old, step(program, steps, old)),
+        lambda k, old: _blend(state.anchor, state.age + k, old, step(quick, steps, old)),
         state.point,
     )
     new, age = step(program, steps, point), state.age + count
@@ -170,6 +175,7 @@ def solve(
     program: Program, start: Pair, options: tuple[jax.Array, ...], log: Log
 ) -> tuple[Outcome, Log]:
     """Solve, without derivatives. `options` are tol, max_iter and the status of bad input."""
+    program = with_unrolling(program, False)
     (tol, max_iter, fault), metric = options, Metric.of(program)
     finite = jnp.isfinite(
         sum(jnp.sum(jnp.log(unit)) for unit in jax.tree.leaves(metric.units))
@@ -186,23 +192,24 @@ def solve(
     )
 
     def attempt(carry: tuple) -> tuple:
-        """A ray shows `UNBOUNDED` only once a second run, with no cost, finds a feasible point."""
-        old, log, confirming, _ = carry
-        asked = program._replace(q=jnp.where(confirming, 0, program.q))
+        """A second run, with no cost, asks whether any point is feasible.
+
+        A ray needs that. So does a run that ends far off: on curved cones the cost fades from the
+        multipliers' drift too slowly for it to become a proof.
+        """
+        old, log, runs = carry
+        second = runs > 0
+        asked = program._replace(q=jnp.where(second, 0, program.q))
         new, log = _run(asked, metric, start, (tol, max_iter, fault), log)
-        feasible = confirming & (new.status == Status.SOLVED.value)
-        return (
-            choose(feasible, old, new),
-            log,
-            new.status == Status.UNBOUNDED.value,
-            ~confirming & (new.status == Status.UNBOUNDED.value),
-        )
+        far = (new.status == Status.NOT_CONVERGED.value) & (new.verdict.residual > _FAR)
+        again = far | (new.status == Status.UNBOUNDED.value)
+        overruled = old._replace(status=new.status, proof=new.proof)
+        kept = choose(new.status == Status.SOLVED.value, old, overruled)
+        return choose(second, kept, new), log, runs + jnp.where(again, 1, 2).astype(runs.dtype)
 
     blank = jax.tree.map(
         lambda leaf: jnp.zeros(leaf.shape, leaf.dtype),
         jax.eval_shape(_run, program, metric, start, options, log)[0],
     )
-    outcome, log, *_ = while_loop(
-        lambda carry: carry[-1], attempt, (blank, log, jnp.bool(False), jnp.bool(True))
-    )
+    outcome, log, _ = while_loop(lambda carry: carry[-1] < 2, attempt, (blank, log, jnp.int32(0)))
     return outcome._replace(status=final_status(outcome.status, log, max_iter)), log
