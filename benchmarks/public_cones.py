@@ -55,10 +55,8 @@ def read_cbf(text: str) -> dict[str, Any]:
     listed = [(kind, int(size)) for kind, size in body["CON"] + body["VAR"]]
     signs = np.concatenate([[{"F": 0, "L-": -1}.get(kind, 1)] * size for kind, size in listed])
     cones = [kinds.get(kind, cx.cones.SecondOrder)(k) for kind, k in listed if kind != "F"]
-    turn, starts = (
-        scipy.sparse.eye_array(m + n, format="lil"),
-        np.cumsum([0, *(k for _, k in listed)]),
-    )
+    turn = scipy.sparse.eye_array(m + n, format="lil")
+    starts = np.cumsum([0, *(k for _, k in listed)])
     for (kind, _), first in zip(listed, starts, strict=False):
         if kind == "QR":  # A rotated cone.
             turn[first : first + 2, first : first + 2] = np.array([[1, 1], [1, -1]]) / 2**0.5
@@ -93,10 +91,8 @@ def main() -> None:
         start = time.perf_counter()
         text = gzip.decompress((arguments.folder / row["file"]).read_bytes()).decode()
         found, status, value = readers[row["set"]](text)
-        wanted, precision = (
-            float(row["objective"] or "nan"),
-            re.search(r"\+-(\S+)", row["objective_source"]),
-        )
+        wanted = float(row["objective"] or "nan")
+        precision = re.search(r"\+-(\S+)", row["objective_source"])
         allowed = max(1e-6 * max(1, abs(wanted)), float(precision[1]) if precision else 0)
         right = status == row["status"] and not abs(value - wanted) > allowed
         verdict = (

@@ -36,11 +36,9 @@ def main() -> None:
         large = sum(int(row[size]) for size in ("n", "m_eq", "m_ineq")) > DENSE_SIZE
         if not (large and row["objective"] and {row["set"], row["name"]} & {*arguments.only}):
             continue
-        path, wanted, conic = (
-            arguments.folder / row["file"],
-            float(row["objective"]),
-            row["set"] == "cblib_socp",
-        )
+        path = arguments.folder / row["file"]
+        wanted = float(row["objective"])
+        conic = row["set"] == "cblib_socp"
         program = (
             read_cbf(gzip.decompress(path.read_bytes()).decode())
             if conic

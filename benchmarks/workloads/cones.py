@@ -37,11 +37,9 @@ def _dense_pattern(
 
 def socp(run: Run, count: int, n: int, cones: int, k: int) -> None:
     """BATCH,N,CONES,ROWS: SOCPs, with the gradient of ½‖x‖² in all of the data."""
-    F, g, d = (
-        run.normal(count, cones, k, n),
-        run.normal(count, cones, k),
-        run.normal(count, cones, n),
-    )
+    F = run.normal(count, cones, k, n)
+    g = run.normal(count, cones, k)
+    d = run.normal(count, cones, n)
     data = (run.normal(count, n), F, g, d / 4, np.linalg.norm(g, axis=-1) + 1)
 
     def ours(c: jax.Array, *soc: jax.Array) -> jax.Array:
@@ -54,10 +52,8 @@ def socp(run: Run, count: int, n: int, cones: int, k: int) -> None:
         def solve(
             c: jax.Array, F: jax.Array, g: jax.Array, d: jax.Array, e: jax.Array
         ) -> jax.Array:
-            A, b = (
-                -jnp.concatenate([d[:, None], F], axis=1),
-                jnp.concatenate([e[:, None], g], axis=1),
-            )
+            A = -jnp.concatenate([d[:, None], F], axis=1)
+            b = jnp.concatenate([e[:, None], g], axis=1)
             return solver.solve(c[:0], A.ravel(), c, b.ravel()).x
 
         return solve

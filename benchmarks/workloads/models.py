@@ -88,10 +88,8 @@ def lasso(run: Run, m: int, p: int, shrink: int, per_row: int = 0) -> None:
         for j in range(1, p):
             X[:, j] = 0.6 * X[:, j - 1] + 0.8 * X[:, j]
     y = X @ (run.normal(p) * (run.rng.random(p) < min(0.2, m / p / 10))) + run.normal(m) / 2
-    alpha, by_columns = (
-        float(np.abs(y @ X).max() / m / shrink),
-        X if per_row else np.asfortranarray(X),
-    )
+    alpha = float(np.abs(y @ X).max() / m / shrink)
+    by_columns = X if per_row else np.asfortranarray(X)
 
     def peer(kind: type, tol: float, **options: Any) -> np.ndarray:
         return (

@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 
 from convexa.core import devices, inputs
 from convexa.core.closure import vector_like
+from convexa.core.control import nan_unless
 from convexa.core.dense import diagonal, epsilon, inner, largest, power_of_two, rescale
 from convexa.core.eigen import eigh
 from convexa.core.formula import formula, square
@@ -235,7 +236,4 @@ def _search(
     violations = jnp.where(lasting > jax.vmap(rounding)(numbers), violations, 0)
     worst = jnp.argmax(violations)
     found = violations[worst] > 0
-    return Witness(
-        found,
-        *(jnp.where(found, part, jnp.nan) for part in (*pair(numbers[worst]), violations[worst])),
-    )
+    return Witness(found, *nan_unless(found, (*pair(numbers[worst]), violations[worst])))

@@ -146,10 +146,8 @@ class SVC(ClassifierMixin, _Estimator):
             )
         _settled(self._models.solution)
         sign = 1 if len(self.classes_) == 2 else -1  # Of a pair among many, the first is positive.
-        self.support_, self.intercept_ = (
-            np.unique(rows[self._models.support]),
-            sign * self._models.bias,
-        )
+        self.support_ = np.unique(rows[self._models.support])
+        self.intercept_ = sign * self._models.bias
         if self._models.weights is not None:
             self.coef_ = sign * self._models.weights[:, : X.shape[1]]
         return self
@@ -229,12 +227,10 @@ class Lasso(RegressorMixin, _Estimator):
         fit_intercept: bool = True,
         tol: float | None = None,
     ) -> None:
-        self.alpha, self.l1_ratio, self.fit_intercept, self.tol = (
-            alpha,
-            l1_ratio,
-            fit_intercept,
-            tol,
-        )
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.fit_intercept = fit_intercept
+        self.tol = tol
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit one target."""

@@ -59,11 +59,9 @@ def with_no_entries(_):
 def test_sparse_products(make):
     rng = np.random.default_rng(0)
     matrix = make(rng)
-    A, x, Y = (
-        cx.operator(matrix),
-        rng.normal(size=matrix.shape[1]),
-        rng.normal(size=(matrix.shape[0], 2)),
-    )
+    A = cx.operator(matrix)
+    x = rng.normal(size=matrix.shape[1])
+    Y = rng.normal(size=(matrix.shape[0], 2))
     assert_allclose(A @ x, matrix @ x, atol=1e-12)
     assert_allclose(jax.jit(lambda A: A.T @ Y)(A), matrix.T @ Y, atol=1e-12)
     stored = sum(leaf.size for leaf in jax.tree.leaves(A.bind(jax.typeof(x))))

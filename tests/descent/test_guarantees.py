@@ -115,10 +115,8 @@ def test_proximal_steps_keep_the_rates(method):
             scipy.optimize.nnls(root, root @ CENTRE - np.linalg.solve(root.T, np.full(N, 0.1)))[0]
         )
     best = np.array(best)
-    least, radii = (
-        jax.vmap(bowl)(best, KAPPAS) + best.sum(1) / 10,
-        np.linalg.norm(start - best, axis=1),
-    )
+    least = jax.vmap(bowl)(best, KAPPAS) + best.sum(1) / 10
+    radii = np.linalg.norm(start - best, axis=1)
     gaps = runs.history.value + runs.history.x.sum(-1) / 10 - least[:, None]
     under(gaps, (cx.bounds.gradient_descent if plain else cx.bounds.accelerated_gradient)(L, radii))
     if plain:
@@ -152,10 +150,8 @@ def test_a_schedule_and_a_metric_give_their_textbook_iterates():
 
 
 def test_coordinate_descent():
-    A, b = (
-        np.random.default_rng(1).normal(size=(30, N)) * np.logspace(0, 1, N),
-        np.random.default_rng(2).normal(size=30),
-    )
+    A = np.random.default_rng(1).normal(size=(30, N)) * np.logspace(0, 1, N)
+    b = np.random.default_rng(2).normal(size=30)
     H, f = A.T @ A, cx.SquaredError(A, b)
     gauss_seidel = np.linalg.solve(np.tril(H), A.T @ b)
     for objective, options in ((f, {}), (f.__call__, {}), (f.__call__, {"smoothness": np.diag(H)})):

@@ -61,12 +61,10 @@ def assert_agrees(problem, parameters, variables, values):
 def test_a_matrix_least_squares_layer(dense, monkeypatch):
     monkeypatch.setattr(maps, "_DENSE", dense)
     rng = np.random.default_rng(0)
-    X, A, B, penalty = (
-        cp.Variable((3, 2), nonneg=True),
-        cp.Parameter((5, 3)),
-        cp.Parameter((5, 2)),
-        cp.Parameter(nonneg=True),
-    )
+    X = cp.Variable((3, 2), nonneg=True)
+    A = cp.Parameter((5, 3))
+    B = cp.Parameter((5, 2))
+    penalty = cp.Parameter(nonneg=True)
     cost = cp.sum_squares(A @ X - B) + penalty * cp.sum(X) + 3
     problem = cp.Problem(cp.Minimize(cost), [X <= 0.6, cp.sum(X, axis=0) == 1])
     assert_agrees(

@@ -24,25 +24,19 @@ def test_trust_regions_are_global_minima(n, dtype):
     g[hard] *= np.where(gaps < 1e-12, rng.choice([0, 1e-20, 1e-14, 1e-9, 1e-5], gaps.shape), 1)
     reach = np.linalg.norm(g[hard] / np.where(gaps < 1e-12, np.inf, gaps), axis=1)
     radius[hard] = np.where(reach > 0, reach, 1) * rng.choice([1, 1 + 1e-9, 1.001, 5], hard.sum())
-    Q, unit = (
-        np.linalg.qr(rng.normal(size=(count, n, n)))[0],
-        10.0 ** rng.choice([-8, 0, 8], (count, 1)),
-    )
+    Q = np.linalg.qr(rng.normal(size=(count, n, n)))[0]
+    unit = 10.0 ** rng.choice([-8, 0, 8], (count, 1))
     Q[::20] = np.eye(n)
     P, q = Q * (unit * eigenvalues)[:, None] @ Q.mT, unit * np.einsum("kij,kj->ki", Q, g)
 
     data = (dtype(P), dtype(q), dtype(radius))
     solution = jax.vmap(cx.trust_region)(*data)
-    (P, q, radius), x, mu = (
-        map(np.float64, data),
-        np.float64(solution.x),
-        np.float64(solution.dual.ineq),
-    )
-    error, size, length = (
-        100 * np.finfo(dtype).eps,
-        np.linalg.norm(P, 2, axis=(1, 2)),
-        np.linalg.norm(x, axis=1),
-    )
+    P, q, radius = map(np.float64, data)
+    x = np.float64(solution.x)
+    mu = np.float64(solution.dual.ineq)
+    error = 100 * np.finfo(dtype).eps
+    size = np.linalg.norm(P, 2, axis=(1, 2))
+    length = np.linalg.norm(x, axis=1)
     shifted = P + mu[:, None, None] * np.eye(n)
     stationarity = np.linalg.norm(np.einsum("kij,kj->ki", shifted, x) + q, axis=1)
     assert solution.ok.all()

@@ -63,3 +63,13 @@ def choose(condition: jax.Array, if_true: T, if_false: T) -> T:
 def zero_unless(condition: jax.Array, tree: T) -> T:
     """The tree if the condition holds, and otherwise zeros."""
     return jax.tree.map(lambda leaf: jnp.where(condition, leaf, 0), tree)
+
+
+def nan_unless(condition: jax.Array, tree: T) -> T:
+    """The tree if the condition holds, and otherwise NaN in each floating leaf."""
+
+    def mark(leaf: jax.Array) -> jax.Array:
+        floating = jnp.issubdtype(leaf.dtype, jnp.inexact)
+        return jnp.where(condition, leaf, jnp.nan) if floating else leaf
+
+    return jax.tree.map(mark, tree)

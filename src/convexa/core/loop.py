@@ -54,6 +54,11 @@ class Log:
         record = History(scalars, scalars, jax.tree.map(blank, x) if iterates else None)
         return cls(jnp.int32(0), record if history else None, meter)
 
+    @classmethod
+    def silent(cls) -> Self:
+        """An empty log that only counts, for a solve inside another."""
+        return cls(jnp.int32(0), None, None)
+
     def after_step(self, observe: Callable[[], Snapshot], steps: ArrayLike = 1) -> Self:
         """Count steps, and record the last. `observe` runs only if someone is watching."""
         history = self.history

@@ -76,11 +76,9 @@ class Lowered:
         data, self._chain, self._inverse = problem.get_problem_data(
             _ParametricSolver(), enforce_dpp=True
         )
-        self._program, self._problem, self._parameters = (
-            data[settings.PARAM_PROB],
-            problem,
-            parameters,
-        )
+        self._program = data[settings.PARAM_PROB]
+        self._problem = problem
+        self._parameters = parameters
         self.dims, self._n = self._program.cone_dims, self._program.x.size
         self._m = 0 if self._program.A is None else self._program.A.shape[0] // (self._n + 1)
         self._owner, self._entry = self._sources()

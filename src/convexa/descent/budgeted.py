@@ -12,14 +12,14 @@ from jax.tree_util import Partial
 
 from convexa.core.batching import where_needed
 from convexa.core.closure import hoist
-from convexa.core.control import choose, vary_alike
+from convexa.core.control import choose, nan_unless, vary_alike
 from convexa.core.dense import largest, norm, quotient
 from convexa.core.implicit import guard_failures
 from convexa.core.loop import Log, Snapshot
 from convexa.core.operators import is_operator
 from convexa.core.solution import Solution, with_dtype
 from convexa.core.status import Status, first_status
-from convexa.descent.solve import Settings, nan_unless
+from convexa.descent.solve import Settings
 from convexa.descent.step_rules import schedule
 from convexa.descent.task import Task, as_arguments
 
@@ -135,7 +135,7 @@ def run(
 
     `walker(data, mover, walk)` takes the steps. `evaluate(data, x, record)` gives value and aux.
     """
-    log = settings.log(settings.layout.restore(x0))
+    log = settings.recording.log(settings.layout.restore(x0))
 
     def whole(given: tuple[Any, Mover, jax.Array, Log]) -> tuple[Any, jax.Array]:
         data, mover, x0, log = given
@@ -163,7 +163,7 @@ def run(
     last, log, untested = *lax.stop_gradient((last, log)), jnp.full((), jnp.nan, x0.dtype)
     log.close(untested * lax.stop_gradient(value))
     solution = Solution(x, value, None, status, log.iterations, untested, last, history=log.history)
-    return with_dtype(solution, settings.dtype), aux, record
+    return with_dtype(solution, settings.recording.dtype), aux, record
 
 
 def examples(task: Task, name: str, data: Any) -> tuple[Any, int]:

@@ -87,10 +87,8 @@ def gradient_descent(
         [2. 0.]
     """
     task = Task.of(f, x0, args, has_aux)
-    region, rule = (
-        task.proximal(project, prox),
-        step_rule(step, task.x0.dtype, "backtracking", "exact"),
-    )
+    region = task.proximal(project, prox)
+    rule = step_rule(step, task.x0.dtype, "backtracking", "exact")
     method = GradientDescent.checked(region, rule, task.metric(M))
     return solve(
         "gradient_descent", task, method, region, tol, max_iter, unroll, history, iterates, progress

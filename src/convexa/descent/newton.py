@@ -143,10 +143,8 @@ class UndampedNewton(Newton):
         face, H, g = _newton_system(problem.region, at, times)  # type: ignore[arg-type]
         T = inverse_cholesky(H)
         direction = face.complete(-dot(T, dot(g, T)))
-        decrement, x = (
-            -inner(gradient, direction),
-            problem.region.nearest(at.x + direction, state.step),
-        )
+        decrement = -inner(gradient, direction)
+        x = problem.region.nearest(at.x + direction, state.step)
         size = largest(problem.region.unbalanced(at.x, gradient, state.step))
         new = state._replace(x=x, at=at, size=size, moved=largest(x - at.x), memory=decrement)
         back = state._replace(x=state.at.x, stuck=jnp.bool(True), saddle=count == 0)

@@ -76,10 +76,8 @@ def nonlinear_cg(
     """
     inputs.one_of("formula", formula, "polak_ribiere", "fletcher_reeves")
     exact = inputs.one_of("step", step, "wolfe", "exact") == "exact"
-    task, method = (
-        Task.of(f, x0, args, has_aux),
-        NonlinearCG(formula, "exact" if exact else "strong"),
-    )
+    task = Task.of(f, x0, args, has_aux)
+    method = NonlinearCG(formula, "exact" if exact else "strong")
     return solve(
         "nonlinear_cg", task, method, Free(), tol, max_iter, unroll, history, iterates, progress
     )

@@ -57,10 +57,8 @@ def online_gradient_descent(
     rounds, count = budgeted.examples(task, "rounds", rounds)
     settings = Settings.of("online_gradient_descent", task, count, history, iterates, progress)
     loss = budgeted.loss_program(task, jax.tree.map(lambda leaf: leaf[0], rounds))
-    answer, mover = (
-        inputs.one_of("answer", answer, "last", "average"),
-        Mover.of(task, step, None, project),
-    )
+    answer = inputs.one_of("answer", answer, "last", "average")
+    mover = Mover.of(task, step, None, project)
     result = _run((loss, rounds), mover, task.x0, answer, settings)
     return result if has_aux else result[0]
 
@@ -110,4 +108,4 @@ def _run(
 
     solution, aux, (losses, _) = budgeted.run(walker, evaluate, data, mover, x0, answer, settings)
     fields = {field.name: getattr(solution, field.name) for field in dataclasses.fields(solution)}
-    return OnlineSolution(**fields, losses=losses.astype(settings.dtype)), aux
+    return OnlineSolution(**fields, losses=losses.astype(settings.recording.dtype)), aux

@@ -4,14 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from convexa.core import devices, inputs
-from convexa.core.control import vary_alike, zero_unless
+from convexa.core.control import nan_unless, vary_alike, zero_unless
 from convexa.core.implicit import guard_failures
-from convexa.core.loop import Log
-from convexa.core.progress import Meter
+from convexa.core.loop import Recording
 from convexa.core.solution import Dual, Solution, with_dtype
 from convexa.core.status import Status, first_status, has_answer
 from convexa.core.trees import Flattening
@@ -25,25 +23,15 @@ from convexa.sets.entrywise import has_room
 class Settings(NamedTuple):
     """The options that shape the compiled program."""
 
-    name: str
+    recording: Recording
     layout: Flattening
-    dtype: np.dtype
     steps: int | None  # Known only where the steps are differentiated.
-    history: int
-    iterates: bool
-    progress: bool
 
     @classmethod
-    def of(cls, name: str, task: Task, steps: int | None, *recording: Any) -> "Settings":
+    def of(cls, name: str, task: Task, steps: int | None, *shown: Any) -> "Settings":
         """From the options `history`, `iterates` and `progress`."""
-        history, iterates, progress = recording
-        history = inputs.static_count("history", history)
-        return cls(name, task.layout, task.dtype, steps, history, bool(iterates), bool(progress))
-
-    def log(self, x0: Any) -> Log:
-        """An empty log."""
-        meter = Meter(self.name) if self.progress else None
-        return Log.start(x0, self.history, self.iterates, meter)
+        history, iterates, progress = shown
+        return cls(Recording.of(name, history, iterates, progress, task.dtype), task.layout, steps)
 
 
 def solve(
@@ -76,7 +64,7 @@ def _solve(
     settings: Settings,
 ) -> tuple[Solution, Any]:
     problem, method, x0, tol, max_iter = vary_alike((problem, method, x0, tol, max_iter))
-    tol, log = lax.stop_gradient(tol), vary_alike(settings.log(x0), x0)
+    tol, log = lax.stop_gradient(tol), vary_alike(settings.recording.log(x0), x0)
     if (steps := settings.steps) is None:
         fixed, method, x0 = lax.stop_gradient((problem, method, x0))
         outcome, log = driver.descend(fixed, method, _inside(fixed, x0), tol, max_iter, log)
@@ -108,16 +96,7 @@ def _solve(
         dual = Dual(x[:0], x[:0], *map(settings.layout.restore, dual))
     figures = (status, log.iterations, outcome.verdict.residual, outcome.x)
     solution = Solution(x, value, dual, *figures, history=log.history)
-    return with_dtype(settings.layout.restore_solution(solution), settings.dtype), aux
-
-
-def nan_unless(found: jax.Array, tree: Any) -> Any:
-    """NaN in each floating leaf of a failed problem's answer."""
-
-    def mark(leaf: jax.Array) -> jax.Array:
-        return jnp.where(found, leaf, jnp.nan) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
-
-    return jax.tree.map(mark, tree)
+    return with_dtype(settings.layout.restore_solution(solution), settings.recording.dtype), aux
 
 
 def _inside(problem: Problem, x0: jax.Array) -> jax.Array:

@@ -47,9 +47,7 @@ class _Products(NamedTuple):
 
     def solve(self, b: jax.Array, c: jax.Array) -> Pair:
         def fitted(products: Lsmr, target: jax.Array) -> jax.Array:
-            outcome, _ = lsmr.solve(
-                products, target, None, self.limits, Log.start(c, 0, False, None)
-            )
+            outcome, _ = lsmr.solve(products, target, None, self.limits, Log.silent())
             return jnp.where(outcome.status == Status.SOLVED.value, outcome.x, jnp.nan)
 
         A, At = self.both()

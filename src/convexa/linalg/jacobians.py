@@ -108,7 +108,7 @@ def _by_both(make: Partial, flipped: Partial, b: jax.Array) -> jax.Array:
         b,
         None,
         limits,
-        Log.start(b, 0, False, None),
+        Log.silent(),
     )
     return jnp.where(outcome.status == Status.SOLVED.value, outcome.x, jnp.nan)
 

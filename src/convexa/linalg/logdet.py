@@ -9,7 +9,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from convexa.core import devices, inputs
-from convexa.core.control import vary_alike
+from convexa.core.control import nan_unless, vary_alike
 from convexa.core.dense import diagonal, epsilon, inverse_cholesky
 from convexa.core.implicit import finite_part, optimal_value
 from convexa.core.inputs import Array
@@ -91,7 +91,7 @@ def logdet(
 def _report(value: jax.Array, status: jax.Array, *figures: jax.Array) -> Estimate:
     iterations, residual, error = figures
     last = finite_part(lax.stop_gradient(value))
-    value, error = (jnp.where(has_answer(status), part, jnp.nan) for part in (value, error))
+    value, error = nan_unless(has_answer(status), (value, error))
     return Estimate(value, value, None, status, iterations, residual, last, standard_error=error)
 
 
@@ -191,7 +191,7 @@ def _quadrature(B: Partial, z: jax.Array, limits: Limits) -> tuple[jax.Array, ..
     )
     unseen = Snapshot(z, z, z)
     limit = jnp.where(limits.max_iter == inputs.NO_BUDGET, patience(z), limits.max_iter)
-    end, log = iterate(step, start, lambda _: unseen, Log.start(z, 0, False, None), limit)
+    end, log = iterate(step, start, lambda _: unseen, Log.silent(), limit)
     sample = len(z) * (jnp.log(end.mean) + jnp.sum(shifts / (1 + shifts) - shifts * end.resolvent))
     status = final_status(end.status, log, limits.max_iter)
     return sample, end.descent.x, end.descent.size / first.size, status, log.iterations

@@ -204,5 +204,5 @@ def solve_plainly(
     method: Any, diagonal: jax.Array | None, b: jax.Array, limits: Limits, adjoint: bool = False
 ) -> jax.Array:
     """x, or NaN, with no derivative."""
-    outcome, _ = _run(method, diagonal, b, None, limits, Log.start(b, 0, False, None), adjoint)
+    outcome, _ = _run(method, diagonal, b, None, limits, Log.silent(), adjoint)
     return jnp.where(outcome.status == Status.SOLVED.value, outcome.x, jnp.nan)

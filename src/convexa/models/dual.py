@@ -126,10 +126,8 @@ def _pair_steps(rough: Rough, state: _State, target: jax.Array) -> tuple[_State,
         return state._replace(effort=state.effort + n * steps.astype(gap.dtype)), alpha
     size = min(max(n // 5, 1024), subsets.LARGEST, n)
     chosen, outside = _working_set(state, size)
-    part, target = (
-        jax.tree.map(lambda array: array[chosen], point),
-        jnp.clip(outside / 10, target, gap / 4),
-    )
+    part = jax.tree.map(lambda array: array[chosen], point)
+    target = jnp.clip(outside / 10, target, gap / 4)
     alpha, steps = pairs.ascend(rough.block(chosen), rough.unit, part, target, 8 * size)
     free = part._replace(alpha=alpha).free
     newest = free & (lax.cumsum(free.astype(jnp.int32), reverse=True) <= size * 3 // 4)

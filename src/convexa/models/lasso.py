@@ -9,7 +9,7 @@ from jax import lax
 
 from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one
-from convexa.core.control import vary_alike
+from convexa.core.control import nan_unless, vary_alike
 from convexa.core.dense import dot, epsilon, largest, quotient, unit_of
 from convexa.core.implicit import finite_leaves, finite_part
 from convexa.core.inputs import Array
@@ -180,10 +180,8 @@ def _prepare(data: _Data, intercept: bool) -> _Prepared:
 
 
 def _penalised(prepared: _Prepared, data: _Data, alpha: jax.Array) -> tuple[Regression, jax.Array]:
-    alpha, ratio = (
-        jnp.broadcast_to(finite_part(alpha), prepared.spreads.shape),
-        finite_part(data.l1_ratio),
-    )
+    alpha = jnp.broadcast_to(finite_part(alpha), prepared.spreads.shape)
+    ratio = finite_part(data.l1_ratio)
     problem = prepared.problem._replace(l1=alpha * ratio / prepared.unit, l2=alpha * (1 - ratio))
     return problem, jnp.sqrt(prepared.spreads + lax.stop_gradient(problem.l2))
 
@@ -192,10 +190,8 @@ def _search(prepared: _Prepared, data: _Data, recording: Recording) -> tuple[shr
     prepared, data = lax.stop_gradient((prepared, data))
     valid = prepared.valid & jnp.all((data.alpha >= 0) & (data.alpha < jnp.inf))
     options = (data.tol, data.max_iter, first_status((~valid, Status.INVALID_INPUT)))
-    init, log = (
-        None if data.init is None else data.init / prepared.unit,
-        recording.log(prepared.spreads),
-    )
+    init = None if data.init is None else data.init / prepared.unit
+    log = recording.log(prepared.spreads)
     state, log = one_by_one(shrinkage.solve)(
         *vary_alike((*_penalised(prepared, data, data.alpha), init, options, log))
     )
@@ -204,16 +200,12 @@ def _search(prepared: _Prepared, data: _Data, recording: Recording) -> tuple[shr
 
 
 def _report(prepared: _Prepared, data: _Data, state: shrinkage.State, log: Any) -> Lasso:
-    (problem, sizes), unit, found = (
-        _penalised(prepared, data, data.alpha),
-        prepared.unit,
-        has_answer(state.status),
-    )
+    problem, sizes = _penalised(prepared, data, data.alpha)
+    unit = prepared.unit
+    found = has_answer(state.status)
     w, intercept, value = regression.differentiable(problem, state.w, state.value, sizes, found)
     intercept = unit * (intercept - dot(prepared.origins[0], w)) + prepared.origins[1]
-    w, intercept, value = (
-        jnp.where(found, part, jnp.nan) for part in (unit * w, intercept, unit * (unit * value))
-    )
+    w, intercept, value = nan_unless(found, (unit * w, intercept, unit * (unit * value)))
     history = log.history and log.history._replace(
         value=unit**2 * log.history.value, x=None if log.history.x is None else unit * log.history.x
     )

@@ -71,10 +71,8 @@ def ascend(
     def step(carry: tuple) -> tuple:
         alpha, pull, ceilings, floors, level, count, _ = carry
         i = near_argmax(pull - level + ceilings)
-        gaps, bends = (
-            take(pull, i) + take(ceilings, i) - pull + floors,
-            take(sizes, i) + sizes - 2 * take(K, i),
-        )
+        gaps = take(pull, i) + take(ceilings, i) - pull + floors
+        bends = take(sizes, i) + sizes - 2 * take(K, i)
         j = near_argmax(jnp.where(gaps > target, gaps * gaps / clamp(bends, flat, jnp.inf), -1))
         (a_i, top), (a_j, bottom) = (
             (take(alpha, k), take(end, k)) for k, end in ((i, upper), (j, lower))
@@ -84,10 +82,8 @@ def ascend(
         going = (gap > target) & (a_i < top) & (a_j > bottom)
         room = jnp.minimum(top - a_i, a_j - bottom)
         move = jnp.where(going, jnp.minimum(scale * (gap / bend).astype(scale.dtype), room), 0)
-        a_i, a_j = (
-            jnp.where(move == top - a_i, top, a_i + move),
-            jnp.where(move == a_j - bottom, bottom, a_j - move),
-        )
+        a_i = jnp.where(move == top - a_i, top, a_i + move)
+        a_j = jnp.where(move == a_j - bottom, bottom, a_j - move)
         a_i, a_j, change, going = lax.optimization_barrier(
             (a_i, a_j, (move / scale).astype(K.dtype), going)
         )

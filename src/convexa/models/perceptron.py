@@ -9,7 +9,7 @@ from jax import lax
 
 from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one, put, take
-from convexa.core.control import repeat, vary_alike
+from convexa.core.control import nan_unless, repeat, vary_alike
 from convexa.core.dense import dot, inner, largest, norm, quotient
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import NO_BUDGET, Array
@@ -146,9 +146,7 @@ def _fit(
     # A small change in the data leaves the same mistakes.
     status, counts = final_status(state.status, log, max_iter), state.counts.astype(X.dtype)
     beta = with_slope(state.beta, start + dot(counts, Z))
-    beta, wrong, counts = (
-        jnp.where(has_answer(status), part, jnp.nan) for part in (beta, state.wrong, counts)
-    )
+    beta, wrong, counts = nan_unless(has_answer(status), (beta, state.wrong, counts))
     least, start = jnp.min(dot(lax.stop_gradient(Z), state.beta)), lax.stop_gradient(start)
     scale = jnp.maximum(
         1 / least, quotient(inner(start, state.beta), inner(state.beta, state.beta))

@@ -127,10 +127,8 @@ def _proximal_round(problem: Regression, sizes: jax.Array, tol: jax.Array, state
         move = aim - clamp(aim, -steps * problem.l1, steps * problem.l1) - ahead[0]
         change = problem.centred(problem.times(move))
         bend = inner(problem.shares * change, change) + inner(problem.l2 * move, move)
-        longest, new = (
-            inner(sizes * move, sizes * move) / bend,
-            (ahead[0] + move, ahead[1] - change),
-        )
+        longest = inner(sizes * move, sizes * move) / bend
+        new = (ahead[0] + move, ahead[1] - change)
         momentum = jnp.where(inner(sizes**2 * move, new[0] - here[0]) < 0, 0, momentum + 1)
         onward = jax.tree.map(lambda a, b: a + momentum / (momentum + 3) * (a - b), new, here)
         taken = (new, (onward, momentum, jnp.where(longest > 1.5 * length, 1.1 * length, length)))

@@ -131,10 +131,8 @@ def solve_on(
 
     def iterated() -> jax.Array:
         tol, cap = (jnp.asarray(rule(rhs.dtype), rhs.dtype) for rule in (default_tol, rounding_cap))
-        method, limits = (
-            ConjugateGradient(times, Partial(identity)),
-            Limits(tol, cap, jnp.int32(NO_BUDGET)),
-        )
+        method = ConjugateGradient(times, Partial(identity))
+        limits = Limits(tol, cap, jnp.int32(NO_BUDGET))
         return solve_plainly(method, None, jnp.where(mask, rhs, 0), limits)
 
     if len(mask) <= LARGEST:

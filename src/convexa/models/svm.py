@@ -10,7 +10,7 @@ from jax import lax
 from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one
 from convexa.core.closure import hoist, vector_like
-from convexa.core.control import vary_alike, zero_unless
+from convexa.core.control import nan_unless, vary_alike, zero_unless
 from convexa.core.dense import dot, largest, quotient
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import Array
@@ -200,10 +200,8 @@ def _fit(
     gram = jax.tree.map(lambda leaf: jnp.where(works, leaf, jnp.ones_like(leaf)), gram)
     valid = works & two & jnp.all(C >= 0) & (tol > 0) & (max_iter >= 0)
     fault = first_status((~valid, Status.INVALID_INPUT), (jnp.any(sizes < 0), Status.NOT_CONVEX))
-    task, log = (
-        Task(y, jnp.broadcast_to(C, y.shape), init, tol, max_iter, fault),
-        vary_alike(recording.log(y), y),
-    )
+    task = Task(y, jnp.broadcast_to(C, y.shape), init, tol, max_iter, fault)
+    log = vary_alike(recording.log(y), y)
     if isinstance(kernel, Linear) and d <= min(n, subsets.LARGEST):
         answer, fit, log = _by_primal(gram.X, task, log)
     else:
@@ -215,8 +213,8 @@ def _fit(
     margin = jnp.where(
         squared_norm > 0, 2 * lax.rsqrt(jnp.where(squared_norm > 0, squared_norm, 1)), jnp.inf
     )
-    weights, alpha, w, bias, value, margin = jax.tree.map(
-        lambda part: jnp.where(found, part, jnp.nan), (y * answer.alpha + 0, *answer[:4], margin)
+    weights, alpha, w, bias, value, margin = nan_unless(
+        found, (y * answer.alpha + 0, *answer[:4], margin)
     )
     last = finite_part(jnp.abs(fit.point.alpha))
     solution = Solution(

@@ -117,10 +117,8 @@ def _balanced_product(gram: Gram, free: jax.Array, v: jax.Array) -> jax.Array:
 @one_by_one
 def _solve(gram: Gram, free: jax.Array, rhs: Root) -> Root:
     """K·dα + db = top and Σdα = bottom: an even share of bottom, and a part that sums to zero."""
-    (top, bottom), mean = (
-        rhs,
-        quotient(free.astype(rhs[0].dtype), jnp.sum(free, dtype=rhs[0].dtype)),
-    )
+    top, bottom = rhs
+    mean = quotient(free.astype(rhs[0].dtype), jnp.sum(free, dtype=rhs[0].dtype))
     means = gram.times(mean)
     balanced = subsets.solve_on(
         free,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core import devices, inputs
-from convexa.core.control import vary_alike, zero_unless
+from convexa.core.control import nan_unless, vary_alike, zero_unless
 from convexa.core.dense import epsilon, unit_of
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import NO_BUDGET, Array
@@ -118,19 +118,15 @@ def _solve(
     origin = lax.stop_gradient(finite_part(points[0]))
     unit = unit_of(finite_part(points) - origin[None, :])
     moving = (finite_part(points) - origin[None, :]) / unit
-    fixed, kept, joining = (
-        lax.stop_gradient(moving),
-        min(d + 1, total),
-        min(max(d + 1, _LEAST_NEWCOMERS), total),
-    )
+    fixed = lax.stop_gradient(moving)
+    kept = min(d + 1, total)
+    joining = min(max(d + 1, _LEAST_NEWCOMERS), total)
 
     def swap(old: _Round) -> _Round:
         heaviest = lax.top_k(old.outcome.point.y, kept)[1]
         members = jnp.concatenate([old.members[heaviest], old.newcomers])
         options = engines.Options(None, None, tol, jnp.int32(NO_BUDGET))
-        outcome = engines.solve(
-            _program(fixed, members), options, "auto", Log.start(fixed[0], 0, False, None)
-        )[0]
+        outcome = engines.solve(_program(fixed, members), options, "auto", Log.silent())[0]
         newcomers, farthest = _farthest(fixed, outcome.point.x[:d], joining)
         inside = jnp.max(jnp.sum((fixed[members] - outcome.point.x[None, :d]) ** 2, axis=1))
         # A point that is outside by ε can move the centre by √ε, so only rounding is let pass.
@@ -169,7 +165,7 @@ def _solve(
     square = square - lax.stop_gradient(square) + zero_unless(found, end.farthest)
     radius = jnp.where(square > 0, unit * jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
     answer = (origin + unit * x[:d], radius, jnp.zeros(total, y.dtype).at[end.members].add(y))
-    centre, radius, weights = (jnp.where(found, part, jnp.nan) for part in answer)
+    centre, radius, weights = nan_unless(found, answer)
     figures = (status, log.iterations, end.outcome.residual, observe(end).x)
     return with_dtype(
         Solution(centre, radius, weights, *figures, history=log.history), recording.dtype

@@ -12,12 +12,12 @@ from jax.tree_util import Partial
 from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one
 from convexa.core.closure import hoist, vector_like
-from convexa.core.control import vary_alike
+from convexa.core.control import nan_unless, vary_alike
 from convexa.core.implicit import guard_failures
 from convexa.core.solution import Dual, Solution, with_dtype
 from convexa.core.status import has_answer
 from convexa.descent.regions import Box, Region
-from convexa.descent.solve import Settings, nan_unless
+from convexa.descent.solve import Settings
 from convexa.descent.task import Task
 from convexa.programs import nonlinear, sequential
 from convexa.programs.data import Data, name_rows
@@ -78,7 +78,9 @@ def _solve(
     program = nonlinear.Program(Partial(_value, f), Partial(_flat, g), linear)
     if linear.lb is not None and linear.ub is not None:
         x0 = jnp.where(linear.lb <= linear.ub, jnp.clip(x0, linear.lb, linear.ub), x0)
-    fixed = lax.stop_gradient((program, x0, tol, max_iter, vary_alike(settings.log(x0), x0)))
+    fixed = lax.stop_gradient(
+        (program, x0, tol, max_iter, vary_alike(settings.recording.log(x0), x0))
+    )
     point, residual, status, log = one_by_one(sequential.solve)(*fixed)
     log.close(residual)
 
@@ -93,4 +95,4 @@ def _solve(
     solution = Solution(
         x, value, dual, status, log.iterations, residual, point.x, history=log.history
     )
-    return with_dtype(settings.layout.restore_solution(solution), settings.dtype), aux
+    return with_dtype(settings.layout.restore_solution(solution), settings.recording.dtype), aux

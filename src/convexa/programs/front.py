@@ -135,10 +135,8 @@ def _program(
     arrays, result = (first_order.promote if by_products else inputs.promote)(
         given, (cost, "offset")
     )
-    data, recording = (
-        checked_data(arrays, cost),
-        Recording.of("lp" if cost == "c" else "qp", *shown, result),
-    )
+    data = checked_data(arrays, cost)
+    recording = Recording.of("lp" if cost == "c" else "qp", *shown, result)
     dtype = data.q.dtype
     options = (_start(init, data, dtype), inputs.tolerance(tol, dtype), inputs.budget(max_iter))
     if by_products:

@@ -104,7 +104,7 @@ def _advance(program: Program, tol: jax.Array, state: _State) -> _State:
     options = engines.Options(
         None, state.point, jnp.full_like(tol, default_tol(x.dtype)), jnp.int32(NO_BUDGET)
     )
-    found = engines.solve(damped, options, "auto", Log.start(x, 0, False, None))[0]
+    found = engines.solve(damped, options, "auto", Log.silent())[0]
     usable = found.status == Status.SOLVED.value
     move = jnp.where(usable, found.point.x - x, 0)
     prices = jnp.where(usable, 2 * jnp.abs(found.point.y), 0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core import devices
-from convexa.core.control import vary_alike
+from convexa.core.control import nan_unless, vary_alike
 from convexa.core.dense import epsilon, largest
 from convexa.core.loop import Recording
 from convexa.core.solution import Dual, Solution, with_dtype
@@ -40,8 +40,7 @@ def solve_program(
 
     x, y, value = differentiable(data, mu, outcome)
     answer = (x, value + data.offset, name_rows(given, y))
-    found = has_answer(outcome.status)
-    x, value, dual = jax.tree.map(lambda part: jnp.where(found, part, jnp.nan), answer)
+    x, value, dual = nan_unless(has_answer(outcome.status), answer)
     history = log.history
     solution = Solution(
         x,

@@ -37,10 +37,8 @@ class Split(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, cones: Cones, v: jax.Array) -> Self:
         """Project v."""
-        bases, tight = (
-            cones.each(lambda cone, v: cone.basis(v), cones.groups, v),
-            is_tight(problem, v),
-        )
+        bases = cones.each(lambda cone, v: cone.basis(v), cones.groups, v)
+        tight = is_tight(problem, v)
         z = cones.map(jnp.where(tight, v, 0), lambda basis: basis.z, bases)
         return cls(
             cones, bases, z, cones.map(tight.astype(v.dtype), lambda basis: basis.gains, bases)

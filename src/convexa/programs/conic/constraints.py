@@ -187,11 +187,9 @@ def named(
         eq, ineq, lb, ub = name_rows(whole, y)
         return (eq, ineq[:m], lb[:n], ub[:n]), {field: own(ineq[m:])}
 
-    (linear, curved), (weights, curved_weights), history = (
-        sort(found.dual),
-        sort(proof),
-        found.history,
-    )
+    linear, curved = sort(found.dual)
+    weights, curved_weights = sort(proof)
+    history = found.history
     if history is not None and history.x is not None:
         history = history._replace(x=history.x[:, :n])
     certificate = ConeCertificate(*weights, found.certificate.ray[:n], **curved_weights)

@@ -225,11 +225,9 @@ def _solve(
     def restore(y: jax.Array) -> jax.Array:
         return y if order is None else (y / order.weights)[order.place]
 
-    C, (b, h), warm = (
-        arrays["A"],
-        jnp.split(sort(arrays["b"]), [zeros]),
-        warm and (warm[0], sort(warm[1])),
-    )
+    C = arrays["A"]
+    b, h = jnp.split(sort(arrays["b"]), [zeros])
+    warm = warm and (warm[0], sort(warm[1]))
     data = Data(arrays.get("P"), arrays["q"], b, b, C, h, None, None, None, arrays["offset"])
     if isinstance(C, Products):
         if order is not None:

@@ -176,10 +176,8 @@ def _solve(
     boost = cones.map(
         jnp.ones_like(z), lambda _, v: jnp.full_like(v, v[0] / v[1]), cones.groups, tilt
     )
-    rows, y = (
-        standard_form(lax.stop_gradient(data)),
-        by_constraint(z * (row / cost) * lax.rsqrt(boost)),
-    )
+    rows = standard_form(lax.stop_gradient(data))
+    y = by_constraint(z * (row / cost) * lax.rsqrt(boost))
     pressed = Split.of(rows, cones, z - s).z if limits.mu is None else z
     tight = by_constraint(jnp.where(rows.equality, 1, pressed)) > 0
     program = nonlinear.Program(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core import inputs
-from convexa.core.control import vary_alike
+from convexa.core.control import nan_unless, vary_alike
 from convexa.core.loop import Log, Recording
 from convexa.core.solution import Solution
 from convexa.core.status import RUNNING, Status, first_status, has_answer
@@ -74,15 +74,13 @@ def report(
 ) -> Solution:
     """The `Solution` with this x, value and dual, and the proof by rows."""
     x, value, dual = answer
-    answer = jax.tree.map(
-        lambda part: jnp.where(has_answer(outcome.status), part, jnp.nan), (x, value + offset, dual)
-    )
+    x, value, dual = nan_unless(has_answer(outcome.status), (x, value + offset, dual))
     history = log.history and log.history._replace(
         value=log.history.value + lax.stop_gradient(offset)
     )
     last = outcome.point.x * outcome.units.scaling.column
     figures = (outcome.status, log.iterations, outcome.point.residual, last, outcome.proof, history)
-    return Solution(answer[0], answer[1], answer[2], *figures)
+    return Solution(x, value, dual, *figures)
 
 
 def solve(data: Data, cones: Cones, warm: Any, limits: Limits, recording: Recording) -> Solution:

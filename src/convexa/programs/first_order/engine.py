@@ -100,10 +100,8 @@ def _round(
     def look_for_proof() -> tuple[Pair, jax.Array]:
         drift = jax.tree.map(jnp.subtract, new, state.anchor)
         drift = choose(log.iterations // _CHECK % 2 == 0, drift, move)
-        (weights, infeasible), (ray, unbounded) = (
-            optimality.farkas_weights(program, units, new.x, drift.y),
-            optimality.ray(program, units, new.y, drift.x),
-        )
+        weights, infeasible = optimality.farkas_weights(program, units, new.x, drift.y)
+        ray, unbounded = optimality.ray(program, units, new.y, drift.x)
         return Pair(ray, weights), first_status(
             (infeasible, Status.INFEASIBLE), (unbounded, Status.UNBOUNDED)
         )

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from convexa.core import devices, inputs
 from convexa.core.batching import one_by_one
-from convexa.core.control import vary_alike, zero_unless
+from convexa.core.control import nan_unless, vary_alike, zero_unless
 from convexa.core.dense import largest
 from convexa.core.implicit import finite_part
 from convexa.core.loop import Recording
@@ -113,10 +113,7 @@ def run(
         jnp.where(status == Status.UNBOUNDED.value, ray / largest(ray), 0),
     )
     (x, y), bounds, value = differentiable(program, outcome)
-    x, value, dual = jax.tree.map(
-        lambda part: jnp.where(has_answer(status), part, jnp.nan),
-        (x, value + program.offset, (*y, *bounds)),
-    )
+    x, value, dual = nan_unless(has_answer(status), (x, value + program.offset, (*y, *bounds)))
     history = log.history and log.history._replace(value=log.history.value + fixed.offset)
     figures = (status, log.iterations, outcome.verdict.residual, finite_part(outcome.point.x))
     return Solution(x, value, dual, *figures, proof, history)
@@ -145,10 +142,8 @@ def _solve(
     recording: Recording,
 ) -> Solution:
     kinds = {"eq": equalities(data.b), "ineq": inequalities(data.h, data.with_full_bounds().soft)}
-    kinds, far = (
-        {name: kind for name, kind in kinds.items() if len(kind[0])},
-        jnp.full_like(tol, jnp.inf),
-    )
+    kinds = {name: kind for name, kind in kinds.items() if len(kind[0])}
+    far = jnp.full_like(tol, jnp.inf)
     blocks = tuple(
         Block(C, *kind, Cones((), (), 0)) for C, kind in zip(rows, kinds.values(), strict=True)
     )
