@@ -76,7 +76,7 @@ def test_bad_arguments_are_named(change, error, message):
 
 def test_a_program_too_large_to_factor_is_refused_at_once():
     with pytest.raises(ValueError, match="past the limit"):
-        cx.lp(np.ones(10**5), lb=0)
+        cx.lp(np.ones(10**5), lb=0, method="interior_point")
 
 
 def test_an_empty_batch():
