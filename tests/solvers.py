@@ -178,7 +178,7 @@ def _soft_threshold(data):
 _SOC = _arrays(
     F=[[1, 0, 0.2, 0], [0, 1, 0, 0.3], [0.1, 0, 1, 1]], g=[0.1, 0, 0], d=[0, 0.1, 0, 0], e=0.9
 )
-_ROOT = _arrays(root=_SOC["F"][:2], slope=[0.1, 0, 0.2, 0.1], r=-0.7)
+_ROOT = _arrays(root=_SOC["F"][:2], slope=[0.1, 0, 0.2, 0.1], r=-0.6)
 _MIX = [cx.cones.PSD(2), cx.cones.Zero(1), cx.cones.Exponential(), cx.cones.Power(0.4)]
 _MIXED = _arrays(
     q=[1, 0.5, 1, -1],
@@ -200,7 +200,9 @@ def _socp(data):
 
 def _qcqp(data):
     root = jnp.nan_to_num(data["root"])
-    return cx.qcqp(quad=[(root.T @ root, data["slope"], data["r"])], **_without(data, *_ROOT))
+    return cx.qcqp(
+        quad=[(root.T @ root, data["slope"], data["r"])], tol=1e-12, **_without(data, *_ROOT)
+    )
 
 
 def _conic(data, **options):

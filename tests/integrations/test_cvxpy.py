@@ -18,13 +18,13 @@ CASES = [
     )
     for family in (getattr(standard, f"StandardTest{kind}") for kind in FAMILIES)
     for name in vars(family)
-    if name.startswith("test_") and "_mi_" not in name and "_attr" not in name
+    if name.startswith("test_") and not any(part in name for part in ("_mi_", "_attr", "lp_7"))
 ]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_standard_case(case):
-    """Those left out need integers, or check that bounds reach the solver as such."""
+    """Those left out need integers or the sdpap package, or check how bounds reach the solver."""
     with jax.enable_x64(False):
         case(solver=Solver())
 

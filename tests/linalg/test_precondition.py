@@ -76,3 +76,14 @@ def test_an_array_is_exact_and_must_be_definite():
     assert cx.logdet(cx.operator(K - np.eye(len(K))), key=KEY).status == cx.Status.NOT_CONVEX
     assert cx.logdet(np.float32([[2, 2], [2, 2]])).status == cx.Status.NOT_CONVEX
     assert cx.logdet(cx.operator(np.diag([1, 2, 3, 0])), key=KEY).status == cx.Status.NOT_CONVEX
+
+
+def test_rounding_in_the_preconditioner_is_not_taken_for_asymmetry():
+    x = np.linspace(0, 5, 100)
+    exact = np.exp(-((x[:, None] - x) ** 2) / 2) + 1e-4 * np.eye(100)
+    A = cx.operator(np.float32(exact))
+
+    def estimate(key):
+        return cx.logdet(A, key=key, M=cx.precondition.nystrom(A, 20, key=key, shift=1e-4)).value
+
+    assert_allclose(jax.vmap(estimate)(jax.random.split(KEY, 8)), np.linalg.slogdet(exact)[1], 1e-2)

@@ -267,3 +267,20 @@ def test_curvature_that_comes_through_equalities_suits_the_active_set_method():
     x, slope = jax.jvp(fit, (g,), (np.ones(9),))
     assert_allclose(x, wanted, atol=1e-12)
     assert_allclose(slope, np.linalg.pinv(F * (wanted > 0)).sum(1), atol=1e-12)
+
+
+def test_a_high_price_against_bounds_in_float32():
+    """A safety filter deep inside its obstacle, where the thrust is at its limits."""
+
+    def thrust(x, price):
+        row = {"G": -2 * x[None], "h": 10 * (x @ x - 1)[None], "soft": price}
+        return cx.qp(np.eye(2, dtype=x.dtype), x - np.float32([3, 0]), **row, lb=-1, ub=1).x
+
+    starts = np.random.default_rng(0).uniform(-0.5, 0.5, (100, 2)).astype(np.float32)
+    starts[0] = [1e-20, 0]  # Its row overflows the first choice of units.
+    solve = jax.vmap(thrust, (0, None))
+    for price in np.float32([1e3, 1e5, 1e7]):
+        wanted = np.clip([3, 0] - starts + 2 * price * starts, -1, 1)
+        found = np.asarray(solve(starts, price))
+        assert_allclose(found[1:], wanted[1:], atol=1e-4)
+        assert not (np.abs(found[0] - wanted[0]) > 1e-4).any()

@@ -291,3 +291,13 @@ def test_projections_of_projections_inside_shard_map():
     assert_allclose(
         jax.jit(slopes)(X), [[[0.128, -0.096], [0, 0]], [[0, 0.5], [0.5, 0]]], atol=1e-7
     )
+
+
+def test_a_small_intersection_of_unbounded_sets_is_right_or_nan_from_afar():
+    scales = np.float32([1, 1e2, 1e4, 1e5, 1e6, 1e7])
+    points = np.random.default_rng(0).normal(size=(6, 20)).astype(np.float32) * scales[:, None]
+    sets = [cx.project.nonnegative, lambda x: cx.project.halfspace(x, jnp.ones_like(x), 1)]
+    found = jax.vmap(lambda x: cx.project.intersection(x, sets))(points)
+    errors = np.abs(found - jax.vmap(cx.project.simplex)(np.float64(points))).max(axis=1)
+    assert (errors[:2] < 1e-3).all()
+    assert not (errors > 2e-2).any()

@@ -132,7 +132,7 @@ def _estimated(
     )
     offset = 0.0 if M is None else M.log_determinant()
     value = jnp.mean(samples) - offset
-    malformed = Hermitian(fixed, signs[0], None, jnp.bool(True)).is_malformed()
+    malformed = Hermitian(lax.stop_gradient(A), signs[0], None, jnp.bool(True)).is_malformed()
     status = first_status(
         (malformed | ~jnp.isfinite(offset), Status.INVALID_INPUT), otherwise=jnp.max(statuses)
     )

@@ -162,7 +162,9 @@ def _run(
         lambda carry: carry[1].best.status == RUNNING, stage, (path, found, log)
     )
 
-    status = jnp.where(best.status == _STALLED, RUNNING, best.status)
+    # Units that overflow have erased the objective.
+    overflowed = (best.status == Status.SOLVED) & ~jnp.isfinite(best.value / scaling.cost)
+    status = jnp.where((best.status == _STALLED) | overflowed, RUNNING, best.status)
     x, y, tight = path.guess
     y = jnp.where(tight, y, problem.nearest_limit(y))
     point, value, *_, residual = judge(problem, Point(x, y, problem.equality), Units())

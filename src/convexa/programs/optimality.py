@@ -120,7 +120,9 @@ def judge(problem: Problem, point: Point, units: Units) -> Verdict:
     curvature, reach = _curvature_and_reach(problem, units)
     # With no q every term may vanish, and what is left is the rounding error of x itself.
     force = jnp.maximum(largest(terms), jnp.where(pull > 0, pull, curvature * size))
-    columns = Equations(column * gradient, column * problem.q, terms, force)
+    # A bound's multiplier can take up an error in its column, however high the price that it meets.
+    held = sum(map(jnp.multiply, map(jnp.abs, problem.C.diagonals), problem.C.split(y)[1:]))
+    columns = Equations(column * gradient, column * (jnp.abs(problem.q) + held), terms, force)
 
     # Far out along a direction where P is flat, rounding would hide an unbounded objective.
     flat = jnp.sum(x * Px) < rounding(x) * jnp.sum(jnp.abs(x) * curved)

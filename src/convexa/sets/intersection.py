@@ -16,7 +16,7 @@ from jax.tree_util import Partial
 from convexa.core import devices, inputs
 from convexa.core.closure import hoist, vector_like
 from convexa.core.control import vary_alike, while_loop
-from convexa.core.dense import diagonal, epsilon, largest
+from convexa.core.dense import diagonal, epsilon, largest, reciprocal
 from convexa.core.formula import formula, square, where_valid
 from convexa.core.implicit import implicit_root
 from convexa.core.inputs import Array
@@ -97,6 +97,12 @@ def _disagreement(points: jax.Array, data: Any, _: Any) -> jax.Array:
     return _each(sets, points) - _common(points, x)[None]
 
 
+def _sizes(project: Partial, x: jax.Array) -> jax.Array:
+    """Of the nearest point, and of the set's own offset from a cone, which may be far smaller."""
+    whole, half = lax.map(project, jnp.stack([x, -x, x / 2, -x / 2])).reshape(2, 2, -1)
+    return jnp.stack([largest(whole[0]), largest(2 * half - whole)])
+
+
 @devices.solver()
 def _intersect(
     x: jax.Array, sets: tuple[Partial, ...], tol: jax.Array, max_iter: jax.Array
@@ -105,7 +111,7 @@ def _intersect(
     fixed_x, (first, *rest), tol = lax.stop_gradient((x, sets, tol))
     rate = 1 / len(rest)
     # The smallest set's size caps what rounding may excuse, however far away x is.
-    extents = jnp.stack([largest(project(fixed_x)) for project in (first, *rest)])
+    extents = jnp.concatenate([_sizes(project, fixed_x) for project in (first, *rest)])
     extent = jnp.min(jnp.where(extents > 0, extents, jnp.max(extents)))
 
     def relative(gaps: jax.Array, y: jax.Array) -> jax.Array:
@@ -135,7 +141,13 @@ def _intersect(
     start = fixed_x - jnp.sum(normals, axis=0)
     y = first(start)
     points = jnp.concatenate([start[None], y[None] + normals])
-    found = relative(y[None] - _each(tuple(rest), points[1:]), y) <= 1
+    # Huge normals can agree by rounding alone. Shortened, they must still be normals.
+    share = jnp.minimum(jnp.maximum(largest(y), extent) * reciprocal(largest(normals)), 1)
+    images = lax.map(
+        lambda share: _each(tuple(rest), y[None] + share * normals),
+        jnp.stack([jnp.ones_like(share), share]),
+    )
+    found = relative(y[None, None] - images, y) <= 1
 
     def project(x: jax.Array, sets: tuple[Partial, ...]) -> jax.Array:
         moved = implicit_root(_disagreement, _invert, points, (x, sets), None, found)
