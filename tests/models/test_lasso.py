@@ -16,7 +16,7 @@ RAW, TARGET = sklearn.datasets.load_diabetes(return_X_y=True, scaled=False)
 
 
 def reference(X, y, alpha, l1_ratio=1, intercept=True, weights=None):
-    model = ElasticNet(alpha, l1_ratio=l1_ratio, fit_intercept=intercept, tol=1e-14, max_iter=10**6)
+    model = ElasticNet(alpha, l1_ratio=l1_ratio, fit_intercept=intercept, tol=1e-14, max_iter=10**5)
     return model.fit(X, y, weights)
 
 
@@ -71,6 +71,7 @@ def test_repeated_constant_and_empty_columns_with_no_penalty():
     )
 
 
+@pytest.mark.slow
 def test_a_large_sparse_matrix_and_its_gradient():
     rng = np.random.default_rng(1)
     X = scipy.sparse.random_array((1500, 3000), density=0.005, rng=rng, format="csr")

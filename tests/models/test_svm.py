@@ -169,6 +169,7 @@ def test_rows_on_demand_and_a_free_set_too_large_to_factor(monkeypatch):
     assert_gradient_matches(loss, np.zeros(2))
 
 
+@pytest.mark.slow
 def test_fifty_thousand_samples_and_their_gradient_need_little_memory():
     def loss(gamma, X, y):
         return cx.svm(X, y, kernel=kernels.RBF(gamma)).decision(X).sum()

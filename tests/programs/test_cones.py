@@ -27,6 +27,7 @@ def names(solution):
     ("mix", "dtype"),
     [("all", np.float64), ("second-order", np.float32), ("semidefinite", np.float32)],
 )
+@pytest.mark.slow
 def test_random_programs_agree_with_clarabel_in_any_units(mix, dtype):
     for decades in (0, 4):
         tally = random_cones.compare(mix, 120, 1, dtype, decades)
@@ -57,6 +58,7 @@ def test_multipliers_and_certificates_meet_their_equations(rng):
             assert q[i] @ ray < -1e-5 < -1e-7 < margin(-A[i] @ ray)
 
 
+@pytest.mark.slow
 def test_a_weakly_infeasible_program_is_never_solved():
     """X₁₁ = 0 and X₁₂ = 1, in any basis and with any cost."""
     angles, A = np.linspace(0, 1.5, 8), np.array([[[1, 0], [0, 0]], [[0, 0.5], [0.5, 0]]])
@@ -82,17 +84,20 @@ def one_cone(cone, cost, place, b):
     return cx.conic(None, [cost], -np.eye(3, dtype=b.dtype)[:, [place]], b, [cone])
 
 
+@pytest.mark.slow
 def test_exponential_cones_with_rows_of_any_size():
     t, cone = np.array([1e-12, 1e-6, 1e-3, 10, 1e4, 1e6, 1e12]), cones.Exponential()
     assert_solves(lambda t: one_cone(cone, -1, 0, (0, 1, t)), t, np.log(t), 1 / t)
     assert_solves(lambda s: one_cone(cone, 1, 2, (s, 1, 0)), np.log(t), t, t)
 
 
+@pytest.mark.slow
 def test_power_cones_with_rows_of_any_size():
     t = np.array([1e-4, 0.03, 1, 100, 1e4])
     assert_solves(lambda t: one_cone(cones.Power(0.25), 1, 0, (0, 1, t)), t, t**4, 4 * t**3)
 
 
+@pytest.mark.slow
 def test_a_power_cone_with_a_tiny_solution():
     def cube(x):
         A, b = [[0, -1], [-1, 0], [0, 0], [0, -1]], jnp.stack([-x, 0, 1, 0])
@@ -104,6 +109,7 @@ def test_a_power_cone_with_a_tiny_solution():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_a_nearly_flat_quadratic_constraint(dtype):
     def solve(bend):
         P = jnp.diag(jnp.stack([1, bend]))
@@ -114,6 +120,7 @@ def test_a_nearly_flat_quadratic_constraint(dtype):
     assert_allclose(found, [[x, 1 - x - x * x / 2]] * 5, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_paraboloids_and_discs_far_from_the_origin():
     def epigraph(a):
         return cx.qcqp(None, jnp.stack([-a, 0 * a + 1]), quad=[([[1, 0], [0, 0]], [0, -1], 0)])
@@ -129,6 +136,7 @@ def test_paraboloids_and_discs_far_from_the_origin():
 
 
 @pytest.mark.parametrize("far", ["ub", "soft", "h", "e"])
+@pytest.mark.slow
 def test_far_limits_and_high_prices_change_nothing(far):
     def disc(size):
         limits = {"ub": 10, "soft": 10, "h": 10, "e": 10} | {far: size}
@@ -139,6 +147,7 @@ def test_far_limits_and_high_prices_change_nothing(far):
     assert_solves(disc, [10, 1e3, 1e4, 1e6, 1e9, 1e12, np.inf], 0.96, 0)
 
 
+@pytest.mark.slow
 def test_a_badly_scaled_diagonal():
     """A rank-one cost makes X = ±√d·√dᵀ."""
 
@@ -183,6 +192,7 @@ def test_a_large_cone_never_has_its_scaling_formed(rng):
     assert_allclose(program(C), wanted, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_portfolio_in_other_units_has_the_same_weights(rng):
     F, returns = rng.normal(size=(5, 5)) / 5, rng.uniform(size=5)
 
@@ -198,6 +208,7 @@ def test_a_portfolio_in_other_units_has_the_same_weights(rng):
     assert_allclose(1e-4 * small_slope, slope, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_socp_entries_keep_their_own_multipliers():
     """Three discs, of which only the second binds, twice over, and one idle interval."""
     centres = np.array([[0, 0], [1, 0], [1, 0]])
@@ -223,6 +234,7 @@ def test_a_solution_that_is_not_unique_has_the_least_derivative():
     assert_allclose(jax.jacfwd(argmin)(np.array([3, 4, 0.0])), wanted, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_qcqp_with_singular_and_indefinite_matrices():
     def solve(P, r, init=None):
         return cx.qcqp(None, [-2, 1], quad=[(P, [0, -1], r)], ub=[9, 9], init=init)
@@ -239,6 +251,7 @@ def test_qcqp_with_singular_and_indefinite_matrices():
     assert_allclose(jax.jacrev(lambda P: solve(P, 0).x)(matrices[0])[:, 1, 1], [-4, -6])
 
 
+@pytest.mark.slow
 def test_smoothing_gives_the_barrier_minimiser():
     c, mu = np.array([3, 4.0]), 0.3
     for found, weight in (
@@ -250,6 +263,7 @@ def test_smoothing_gives_the_barrier_minimiser():
     assert cx.socp(c, soc=[(np.eye(2), 0, 0, 0)], lb=-2, smooth=mu).status == Status.NOT_CONVERGED
 
 
+@pytest.mark.slow
 def test_light_smoothing_in_float32():
     def argmin(c, mu):
         return cx.socp(c, soc=[([[1, 0], [0, 1]], 0, 0, 1)], smooth=mu).x
@@ -263,6 +277,7 @@ def test_light_smoothing_in_float32():
         assert_allclose(found, wanted, atol=atol)
 
 
+@pytest.mark.slow
 def test_a_budget_returns_the_iterate_and_its_history():
     found = cx.sdp([[2, 1], [1, 5]], [np.eye(2)], [1], max_iter=1, history=2, iterates=True)
     assert found.status == Status.MAX_ITER

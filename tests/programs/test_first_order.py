@@ -99,6 +99,7 @@ def test_a_large_derivative_needs_only_products():
     assert_allclose(pull(move)[0], means, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_mixed_cones_match_the_dense_engine():
     rng = np.random.default_rng(0)
     parts = [cones.SecondOrder(3), cones.Zero(1), cones.PSD(2), cones.Nonnegative(2)]
@@ -114,6 +115,7 @@ def test_mixed_cones_match_the_dense_engine():
     assert_allclose(found.dual, wanted.dual, 1e-3, 1e-4)
 
 
+@pytest.mark.slow
 def test_auto_takes_what_is_past_the_dense_limit():
     data = sparse_lp(600, 12_000)
     found = cx.lp(**data, tol=1e-5)
