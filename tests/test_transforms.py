@@ -202,7 +202,7 @@ def test_a_second_call_compiles_nothing(name, caplog):
     first, second = f.data(POINTS[0]), jax.tree.map(np.asarray, f.data(POINTS[1]))
     f.solver.solve(first)
     with jax.log_compiles():
-        solution = f.solver.solve(second | {"tol": 1e-6, "max_iter": 99})
+        solution = f.solver.solve(second | {"tol": 1e-6, "max_iter": 9999})
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1)
         assert "Compiling" in caplog.text
