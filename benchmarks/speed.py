@@ -1,8 +1,4 @@
-"""Race convexa against its peers: python -m benchmarks.speed [WORKLOAD ...]
-
-Run it on Python 3.12 or later, under a timeout: moreau needs the first, and batched LAPACK calls
-can hang on the JAX that Python 3.11 gets.
-"""
+"""Race convexa against its peers: python -m benchmarks.speed [WORKLOAD ...]"""
 
 import argparse
 

@@ -10,5 +10,4 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Compiling is nearly all of the tests' time. Set XLA_FLAGS, even to nothing, to optimise as usual.
-_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

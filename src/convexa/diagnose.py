@@ -105,7 +105,7 @@ class Definiteness(enum.IntEnum):
     INVALID_INPUT = 5
 
     @classmethod
-    def _missing_(cls, value: object) -> "Definiteness | None":
+    def _missing_(cls, value: object) -> Definiteness | None:
         return next((kind for kind in cls if kind == value), None)
 
 

@@ -15,7 +15,6 @@ from convexa.core.dense import (
     dot,
     epsilon,
     inverse_cholesky,
-    lapack,
     largest,
     reciprocal,
     rescale,
@@ -186,7 +185,7 @@ def _close_spread(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
     """tr E − ln det(I + E) for E = T₂ᵀ(Σ₁ − Σ₂)T₂, as terms ≥ 0 from the factor of I + E."""
     difference, T = operands
     E = dot(T.T, dot(difference, T))
-    factor = lapack(lambda matrix: jnp.linalg.cholesky(matrix))(jnp.eye(len(E), dtype=E.dtype) + E)
+    factor = jnp.linalg.cholesky(jnp.eye(len(E), dtype=E.dtype) + E)
     squares = jnp.sum(jnp.tril(factor, -1) ** 2, axis=1)
     excess = diagonal(E) - squares
     return jnp.sum(squares + _above_log(excess, jnp.log1p(excess)))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _GRID = 200
 
 
-def _axes(ax: "Axes | None") -> "Axes":
+def _axes(ax: Axes | None) -> Axes:
     from matplotlib import pyplot
 
     return pyplot.subplots()[1] if ax is None else ax
@@ -43,14 +43,14 @@ def _iterates(solution: Solution) -> np.ndarray:
 
 def convergence(
     solution: Solution,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     *,
     optimum: inputs.Array = None,
     minimiser: Any = None,
     bound: Any = None,
     label: Any = None,
     **style: Any,
-) -> "Axes":
+) -> Axes:
     """Draw a run's error against its steps on a logarithmic scale, or each run of a batch.
 
     Args:
@@ -105,13 +105,13 @@ def convergence(
 def level_sets(
     f: Callable[..., Any],
     solution: Solution,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     *,
     args: tuple[Any, ...] = (),
     x0: Any = None,
     limits: tuple[tuple[float, float], tuple[float, float]] | None = None,
     **style: Any,
-) -> "Axes":
+) -> Axes:
     """Draw the level sets of f(x, *args), for an x of two entries, under a run's or a batch's path.
 
     Args:

@@ -1,8 +1,6 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from numpy.testing import assert_allclose
 
 from convexa.core.dense import best_candidate, inverse_cholesky
@@ -17,16 +15,6 @@ def test_inverse_cholesky(order):
         factor(root @ root.T), np.linalg.inv(np.linalg.cholesky(root @ root.T)).T, atol=1e-12
     )
     assert not np.isfinite(factor(-root @ root.T)).all()
-
-
-@pytest.mark.timeout(60)
-def test_independent_batched_factorisations_do_not_deadlock():
-    def step(_, matrices):
-        return tuple(jnp.eye(32) + 0 * jax.vmap(inverse_cholesky)(m) for m in matrices)
-
-    identity = jnp.tile(jnp.eye(32), (512, 1, 1))
-    results = jax.jit(lambda m: lax.fori_loop(0, 20, step, (m, 2 * m, 3 * m, 4 * m)))(identity)
-    assert_allclose(results[3], identity)
 
 
 @pytest.mark.parametrize("size", [3, 32, 33, 77])

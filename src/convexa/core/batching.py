@@ -9,7 +9,7 @@ beneath a derivative rule.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from convexa.core.control import choose, repeat, vary_alike, when
-
-T = TypeVar("T")
 
 _CHUNK_LENGTH = 256
 _CHUNK_BYTES = 2**22
@@ -31,7 +29,7 @@ _TINY_OPERATOR = 200
 """With no more entries than this, a loop is faster across a chunk than within one problem."""
 
 
-def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
+def by_platform[T](cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
     """Choose between two ways to compute the same thing. Each is right on every device.
 
     With no accelerator present only the first is traced, which saves a fifth of the first call.
@@ -41,12 +39,12 @@ def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
     return lax.platform_dependent(cpu=cpu, default=accelerator)
 
 
-def one_by_one(function: Callable[..., T]) -> Callable[..., T]:
+def one_by_one[T](function: Callable[..., T]) -> Callable[..., T]:
     """`function`, whose `vmap` is a loop over the batch on a CPU."""
     return _with_layout(function, lambda size, batched, *args: _map(function, size, batched, args))
 
 
-def in_chunks(
+def in_chunks[T](
     prepare: Callable[[Any], Any], finish: Callable[[Any, Any], T]
 ) -> Callable[[Any, Any], T]:
     """`(matrices, rest) -> finish(prepare(matrices), rest)`, whose `vmap` goes a chunk at a time.
@@ -67,7 +65,7 @@ def in_chunks(
     return _with_layout(whole, layout)
 
 
-def sharing(
+def sharing[T](
     prepare: Callable[[Any], Any], finish: Callable[[Any, Any], T]
 ) -> Callable[[Any, Any], T]:
     """`in_chunks`, one problem at a time."""
@@ -90,7 +88,7 @@ def in_any(flags: jax.Array) -> jax.Array:
     return call(flags)
 
 
-def by_operator(function: Callable[..., T], *, singly: bool) -> Callable[..., T]:
+def by_operator[T](function: Callable[..., T], *, singly: bool) -> Callable[..., T]:
     """`function(A, ...)`, whose `vmap` on a CPU goes in chunks, or singly, unless all share A.
 
     Together, products with a shared matrix become one matrix product.
@@ -108,7 +106,7 @@ def by_operator(function: Callable[..., T], *, singly: bool) -> Callable[..., T]
     return _with_layout(function, layout)
 
 
-def by_data(function: Callable[..., T], *, singly: bool) -> Callable[..., T]:
+def by_data[T](function: Callable[..., T], *, singly: bool) -> Callable[..., T]:
     """`function`, whose `vmap` on a CPU goes in chunks, or singly, whatever the batch shares."""
     return _with_layout(
         function,
@@ -118,7 +116,7 @@ def by_data(function: Callable[..., T], *, singly: bool) -> Callable[..., T]:
     )
 
 
-def where_needed(
+def where_needed[T](
     needed: jax.Array,
     function: Callable[[Any], T],
     args: Any,
@@ -176,7 +174,7 @@ def put(array: jax.Array, index: Any, entry: jax.Array) -> jax.Array:
     return lax.dynamic_update_index_in_dim(array, entry, index, 0, allow_negative_indices=False)
 
 
-def _with_layout(function: Callable[..., T], cpu_layout: Callable[..., T]) -> Callable[..., T]:
+def _with_layout[T](function: Callable[..., T], cpu_layout: Callable[..., T]) -> Callable[..., T]:
     call = custom_vmap(function)
 
     @call.def_vmap
@@ -194,14 +192,14 @@ def _with_layout(function: Callable[..., T], cpu_layout: Callable[..., T]) -> Ca
     return call
 
 
-def _map(function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:
+def _map[T](function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:
     def solve_one(i: jax.Array, results: T) -> T:
         return _store(results, function(*_element(args, batched, i)), i)
 
     return repeat(size, solve_one, _blank(function, size, batched, args))
 
 
-def _map_chunks(function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:
+def _map_chunks[T](function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:
     leaves = zip(jax.tree.leaves(args), jax.tree.leaves(batched), strict=True)
     read = sum(leaf.size * leaf.dtype.itemsize for leaf, flag in leaves if flag)
     blank = _blank(function, size, batched, args)
@@ -221,7 +219,7 @@ def _map_chunks(function: Callable[..., T], size: int, batched: Any, args: tuple
     return repeat(math.ceil(size / length), solve_chunk, blank)
 
 
-def _blank(function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:
+def _blank[T](function: Callable[..., T], size: int, batched: Any, args: tuple[Any, ...]) -> T:
     one = jax.eval_shape(lambda: function(*_element(args, batched, 0)))
     blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), one)
     return vary_alike(blank, args)
@@ -231,13 +229,13 @@ def _axes(batched: Any) -> Any:
     return jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
 
 
-def _on_batched(function: Callable[[jax.Array], jax.Array], tree: T, batched: Any) -> T:
+def _on_batched[T](function: Callable[[jax.Array], jax.Array], tree: T, batched: Any) -> T:
     return jax.tree.map(lambda leaf, flag: function(leaf) if flag else leaf, tree, batched)
 
 
-def _element(tree: T, batched: Any, index: Any) -> T:
+def _element[T](tree: T, batched: Any, index: Any) -> T:
     return _on_batched(lambda leaf: take(leaf, index), tree, batched)
 
 
-def _store(results: T, result: T, index: jax.Array) -> T:
+def _store[T](results: T, result: T, index: jax.Array) -> T:
     return jax.tree.map(lambda stack, leaf: put(stack, index, leaf), results, result)

@@ -1,18 +1,15 @@
 """Dense products and factorisations, at full precision on every device."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-from convexa.core.batching import by_platform, one_by_one, put, take
+from convexa.core.batching import by_platform, put, take
 from convexa.core.control import repeat
-
-T = TypeVar("T")
 
 _SMALL_ORDER = 16
 """Up to this order plain loops multiply and factor matrices faster than a call to a library."""
@@ -128,11 +125,6 @@ def epsilon(array: jax.Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
-def lapack(function: Callable[..., T]) -> Callable[..., T]:
-    """Before jax 0.11.2, batched LAPACK calls deadlock once they fill the CPU's thread pool."""
-    return one_by_one(function) if jax.__version_info__ < (0, 11, 2) else function
-
-
 def inverse_cholesky(matrix: jax.Array) -> jax.Array:
     """The upper triangle T with Tᵀ·matrix·T = I. Not finite unless the matrix is definite."""
     order = len(matrix)
@@ -167,7 +159,6 @@ def is_well_pivoted(matrix: jax.Array, inverse_factor: jax.Array, power: float) 
     return jnp.all(diagonal(inverse_factor) ** 2 * diagonal(matrix) < epsilon(matrix) ** -power)
 
 
-@lapack
 def _invert_factor(matrix: jax.Array) -> jax.Array:
     # LAPACK stores by columns, so these two transposes save two copies.
     factor = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
@@ -175,20 +166,17 @@ def _invert_factor(matrix: jax.Array) -> jax.Array:
     return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True).T
 
 
-@lapack
 def is_positive_definite(matrix: jax.Array) -> jax.Array:
     """Whether a symmetric matrix has a Cholesky factor."""
     return jnp.all(diagonal(lax.linalg.cholesky(matrix, symmetrize_input=False)) > 0)
 
 
-@lapack
 def lu_factor(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The packed LU factors and the row order."""
     packed, _, order = lax.linalg.lu(matrix)
     return packed, order
 
 
-@lapack
 def lu_solve(factors: tuple[jax.Array, jax.Array], rhs: jax.Array) -> jax.Array:
     """Solve with the result of `lu_factor`."""
     packed, order = factors
@@ -196,7 +184,6 @@ def lu_solve(factors: tuple[jax.Array, jax.Array], rhs: jax.Array) -> jax.Array:
     return jax.scipy.linalg.solve_triangular(packed, half)
 
 
-@lapack
 def svd(matrix: jax.Array) -> Any:
     """The thin SVD. Entries that are not finite count as zero: LAPACK never returns on them."""
     return tuple(jnp.linalg.svd(jnp.where(jnp.isfinite(matrix), matrix, 0), full_matrices=False))

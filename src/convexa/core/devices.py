@@ -9,12 +9,10 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _mesh_of(types: list[Any]) -> AbstractMesh:
@@ -28,7 +26,7 @@ def shards(tree: Any) -> int:
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
-def solver(*static: str) -> Callable[[F], F]:
+def solver[F: Callable[..., Any]](*static: str) -> Callable[[F], F]:
     """`jax.jit` with these static arguments, on any mesh.
 
     A result is sharded like the first argument of its shape, if there is one.

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from convexa.core.control import repeat
-from convexa.core.dense import dot, lapack, reciprocal
+from convexa.core.dense import dot, reciprocal
 
 _SQUARINGS = 11
 
@@ -19,7 +19,6 @@ def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     return _by_rotations(matrix) if len(matrix) in _SWEEPS else _in_library(matrix)
 
 
-@lapack
 def _in_library(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     vectors, values = lax.linalg.eigh(matrix, symmetrize_input=False, sort_eigenvalues=False)
     return values, vectors

@@ -6,7 +6,7 @@ These can take microseconds, so the checks and the promotion run inside `jit`, o
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from convexa.core import devices, inputs
 from convexa.core.control import vary_alike
 from convexa.core.implicit import derivative_where
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 class _Untyped(NamedTuple):
     """Numbers that take the type of the arrays beside them."""
@@ -25,7 +23,9 @@ class _Untyped(NamedTuple):
     array: np.ndarray
 
 
-def formula(*, trees: bool = False, static: tuple[str, ...] = ()) -> Callable[[F], F]:
+def formula[F: Callable[..., Any]](
+    *, trees: bool = False, static: tuple[str, ...] = ()
+) -> Callable[[F], F]:
     """Jit a function, and hand it each argument as arrays of one floating type.
 
     With `trees`, the first argument may be a pytree, and then so may the others.

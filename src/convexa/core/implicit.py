@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,8 @@ from jax.flatten_util import ravel_pytree
 
 from convexa.core.control import vary_alike, zero_unless
 
-Root = TypeVar("Root")
 
-
-def implicit_root(
+def implicit_root[Root](
     condition: Callable[[Root, Any, Any], Root],
     inverse: Callable[[Root, Any, Any], Callable[[Root], Root]],
     root: Root,
@@ -37,7 +35,7 @@ def implicit_root(
         context: Whatever else the two functions need; it has no derivative.
         found: Where false, every derivative is exactly zero.
         transposed_inverse: `inverse` for the Jacobian's transpose, unless that is symmetric.
-        recompute: Keep nothing for reverse mode. Otherwise even a `checkpoint` inside keeps all.
+        recompute: Keep nothing for reverse mode.
     """
 
     @jax.custom_jvp
@@ -48,7 +46,6 @@ def implicit_root(
         _, data, context, found = primals
         root = attach(*primals)
         push = _jvp(lambda data: condition(root, data, context), data, tangents[1])[1]
-        # Flat, as jax 0.10 cannot transpose a solve whose right side has a constant leaf.
         flat, unravel = ravel_pytree(zero_unless(found, push))
 
         def times(v: jax.Array) -> jax.Array:
@@ -68,7 +65,7 @@ def implicit_root(
     return attach(*vary_alike((lax.stop_gradient(root), data, lax.stop_gradient(context), found)))
 
 
-def optimal_value(
+def optimal_value[Root](
     lagrangian: Callable[[Root, Any, Any], jax.Array],
     value: jax.Array,
     root: Root,
@@ -105,14 +102,14 @@ def finite_part(array: jax.Array) -> jax.Array:
 finite_part.defjvp(lambda primals, tangents: (finite_part(*primals), tangents[0]))
 
 
-def finite_leaves(tree: Root) -> Root:
+def finite_leaves[Root](tree: Root) -> Root:
     """`finite_part` of each leaf that is not an index."""
     return jax.tree.map(
         lambda leaf: finite_part(leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf, tree
     )
 
 
-def derivative_where(live: jax.Array, tree: Root) -> Root:
+def derivative_where[Root](live: jax.Array, tree: Root) -> Root:
     """The same values, with zero derivative unless `live`, even if NaN flows back to them.
 
     Under `vmap` they take on `live`'s batch axis, so keep shared matrices out of it.
@@ -120,7 +117,7 @@ def derivative_where(live: jax.Array, tree: Root) -> Root:
     return jax.tree.map(lambda leaf: jnp.where(live, leaf, lax.stop_gradient(leaf)), tree)
 
 
-def guard_failures(function: Callable[[Any], tuple[Root, jax.Array]], data: Any) -> Root:
+def guard_failures[Root](function: Callable[[Any], tuple[Root, jax.Array]], data: Any) -> Root:
     """`function(data)` gives a result and whether it is sound. If not, derivatives are zero.
 
     For a user's function, which would turn a zero cotangent into NaN. Only the leaves that are
@@ -140,20 +137,17 @@ def guard_failures(function: Callable[[Any], tuple[Root, jax.Array]], data: Any)
     return guarded(vary_alike(data))
 
 
-def guarded(function: Callable[[Any, Any, Any], Root]) -> Callable[[Any, Any, Any], Root]:
+def guarded[Root](function: Callable[[Any, Any, Any], Root]) -> Callable[[Any, Any, Any], Root]:
     """`guard_failures` for a function of (root, data, context), where the context has `found`."""
     return lambda *args: guard_failures(lambda args: (function(*args), args[2].found), args)
 
 
 def shield(rule: Callable[..., Any], recompute: bool = False) -> Callable[..., Any]:
-    """Guard a `custom_jvp` that returns its first argument against two faults of JAX.
+    """Guard a `custom_jvp` that returns its first argument.
 
-    Under `vmap`, the result must be batched if its tangent is. And if `scan` inlines the rule, on
-    jax 0.10 second derivatives are wrong.
+    Under `vmap`, JAX needs the result to be batched if its tangent is.
     """
-    rule = jax.checkpoint(
-        rule, policy=None if recompute else jax.checkpoint_policies.everything_saveable
-    )
+    rule = jax.checkpoint(rule) if recompute else rule
 
     def call(value: Any, *rest: Any) -> Any:
         # XLA drops a choice between equals, and with it the test.
@@ -164,7 +158,7 @@ def shield(rule: Callable[..., Any], recompute: bool = False) -> Callable[..., A
     return call
 
 
-def _jvp(
+def _jvp[Root](
     function: Callable[[Any], Root], data: Any, tangent: Any, gate: Any = lambda leaves: leaves
 ) -> tuple[Root, Root]:
     """`jax.jvp` that spends nothing on the leaves that do not move. The others pass `gate`."""

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import scipy.sparse
 from jax.experimental import sparse
 from jax.typing import DTypeLike
 
-Array: TypeAlias = Any
+type Array = Any
 """A JAX or NumPy array, a number, a nested list, or a SciPy or JAX sparse matrix."""
 
 DENSE_LIMIT = 10**8

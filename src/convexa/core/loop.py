@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,6 @@ class HasStatus(Protocol):
 
     @property
     def status(self) -> jax.Array: ...
-
-
-State = TypeVar("State", bound=HasStatus)
 
 
 class Snapshot(NamedTuple):
@@ -102,7 +99,7 @@ class Recording(NamedTuple):
         )
 
 
-def iterate(
+def iterate[State: HasStatus](
     step: Callable[[State], State],
     state: State,
     observe: Callable[[State], Snapshot],

@@ -1,7 +1,7 @@
 """The result that every solver returns."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -105,17 +105,14 @@ class Solution:
         return f"Solution(status={_tally(self.status)}, {shown})"
 
 
-S = TypeVar("S", bound=Solution)
-
-
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-def extends_solution(cls: type[S]) -> type[S]:
+def extends_solution[S: Solution](cls: type[S]) -> type[S]:
     """Declare a `Solution` with more fields."""
     declare = dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
     return jax.tree_util.register_dataclass(declare(cls))
 
 
-def with_dtype(solution: S, dtype: np.dtype) -> S:
+def with_dtype[S: Solution](solution: S, dtype: np.dtype) -> S:
     """Round what was computed in float32 to the half precision that the caller gave."""
     if dtype.itemsize >= 4:
         return solution

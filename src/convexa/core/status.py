@@ -21,8 +21,8 @@ class Status(enum.IntEnum):
     INVALID_INPUT = 8
 
     @classmethod
-    def _missing_(cls, value: object) -> "Status | None":
-        """Let `Status(solution.status)` work: Python 3.13 does not look up an array by equality."""
+    def _missing_(cls, value: object) -> Status | None:
+        """Let `Status(solution.status)` work: an enum does not look up an array by equality."""
         return next((status for status in cls if status == value), None)
 
 

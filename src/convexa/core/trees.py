@@ -3,22 +3,20 @@
 import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from convexa.core import inputs
-from convexa.core.solution import S
-
-C = TypeVar("C", bound=type)
+from convexa.core.solution import Solution
 
 STATIC = {"static": True}
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def pytree(cls: C) -> C:
+def pytree[C: type](cls: C) -> C:
     """Make a class a frozen dataclass that JAX can flatten."""
     jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
     return cls
@@ -32,7 +30,7 @@ class Flattening(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, name: str, tree: Any) -> tuple["Flattening", Any]:
+    def of(cls, name: str, tree: Any) -> tuple[Flattening, Any]:
         """The layout of a user's pytree, and its entries in one floating type.
 
         A list of numbers is one array. Numbers stay a list, to take the type of what they meet.
@@ -73,7 +71,7 @@ class Flattening(NamedTuple):
             for part, shape in zip(parts, self.shapes, strict=True)
         )
 
-    def restore_solution(self, solution: S) -> S:
+    def restore_solution[S: Solution](self, solution: S) -> S:
         """A solution over flat vectors, as one over pytrees."""
         history = solution.history
         if history is not None and history.x is not None:

@@ -32,7 +32,7 @@ class Mover(NamedTuple):
     first_step: jax.Array | None
 
     @classmethod
-    def of(cls, task: Task, step: Any, optimizer: Any, project: Any) -> "Mover":
+    def of(cls, task: Task, step: Any, optimizer: Any, project: Any) -> Mover:
         """From the options. x stays a pytree, since optimisers may treat its leaves apart."""
         if step is not None and optimizer is not None:
             raise ValueError("give step or optimizer, not both: an optimizer has its own step")
@@ -100,7 +100,7 @@ class Walk(NamedTuple):
 
     def step(
         self, mover: Mover, loss: Callable[[Any], jax.Array], answer: str
-    ) -> tuple["Walk", jax.Array]:
+    ) -> tuple[Walk, jax.Array]:
         """One step against this loss, and the loss where the step began."""
         value, gradient = jax.value_and_grad(loss)(self.x)
         kept, least = self.kept, self.least

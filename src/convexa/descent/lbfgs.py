@@ -44,7 +44,7 @@ class Pairs(NamedTuple):
         q = self.scale * (g - dot(a, self.Y))
         return q + dot(dot(self.curvatures * a - dot(self.Y, q), self.inverse), self.S)
 
-    def learn(self, s: jax.Array, y: jax.Array) -> "Pairs":
+    def learn(self, s: jax.Array, y: jax.Array) -> Pairs:
         """Replace the oldest pair. One with no positive curvature leaves a blank in its place."""
         unit = unit_of(y)
         s, y = s / unit, y / unit

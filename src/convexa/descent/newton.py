@@ -140,7 +140,7 @@ class UndampedNewton(Newton):
     def advance(self, problem: Problem, state: State, count: jax.Array) -> State:
         gradient, times = jax.linearize(problem.gradient, state.x)
         at = Point(state.x, state.at.value, gradient)
-        face, H, g = _newton_system(problem.region, at, times)  # type: ignore[arg-type]
+        face, H, g = _newton_system(problem.region, at, times)
         T = inverse_cholesky(H)
         direction = face.complete(-dot(T, dot(g, T)))
         decrement = -inner(gradient, direction)

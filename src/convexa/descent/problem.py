@@ -54,7 +54,7 @@ class Problem:
 
     def curvature(self, x: jax.Array) -> Partial:
         """v ↦ ∇²f(x)·v."""
-        return jax.linearize(self.gradient, x)[1]  # type: ignore[return-value]
+        return jax.linearize(self.gradient, x)[1]
 
 
 class State(NamedTuple):
@@ -118,7 +118,7 @@ class Method:
         """
         return largest(new.x - old.x) * span * clamp(quotient(new.size, old.size), 0.25, 1.0)
 
-    def successor(self) -> "Method | None":
+    def successor(self) -> Method | None:
         """A costlier method that takes over if this one fails or is out of `turns`."""
         return None
 

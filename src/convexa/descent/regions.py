@@ -1,6 +1,6 @@
 """What holds x back: nothing, bounds, or a proximal operator."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,4 +70,4 @@ class Proximal(NamedTuple):
         return jnp.where((step > 0) & jnp.isfinite(step), step, jnp.where(last > 0, last, 1))
 
 
-Region: TypeAlias = Free | Box | Proximal
+type Region = Free | Box | Proximal

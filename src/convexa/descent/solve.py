@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     steps: int | None  # Known only where the steps are differentiated.
 
     @classmethod
-    def of(cls, name: str, task: Task, steps: int | None, *shown: Any) -> "Settings":
+    def of(cls, name: str, task: Task, steps: int | None, *shown: Any) -> Settings:
         """From the options `history`, `iterates` and `progress`."""
         history, iterates, progress = shown
         return cls(Recording.of(name, history, iterates, progress, task.dtype), task.layout, steps)

@@ -1,7 +1,7 @@
 """Ways to choose t in x ← prox(x − t·Mg), for the gradient methods."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -130,7 +130,7 @@ class Exact(NamedTuple):
         return new._replace(step=jnp.where(new.step > 0, new.step, state.step))
 
 
-Rule: TypeAlias = Scheduled | Backtracking | Exact
+type Rule = Scheduled | Backtracking | Exact
 
 
 def _constant(step: jax.Array, count: jax.Array) -> jax.Array:

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from convexa.core.solution import History, S
+from convexa.core.solution import History, Solution
 from convexa.core.status import has_answer
 
 
-def each_column(solve: Callable[[jax.Array, Any], S], b: jax.Array, init: jax.Array | None) -> S:
+def each_column[S: Solution](
+    solve: Callable[[jax.Array, Any], S], b: jax.Array, init: jax.Array | None
+) -> S:
     """`solve(b, init)` for a vector. For a matrix, values add up and the worst column decides."""
     if b.ndim == 1:
         return solve(b, init)
@@ -29,7 +31,7 @@ def each_column(solve: Callable[[jax.Array, Any], S], b: jax.Array, init: jax.Ar
     )
 
 
-def _merge(history: History, each: S) -> History:
+def _merge(history: History, each: Solution) -> History:
     """Columns that finish early stand still."""
     steps = jnp.arange(len(history.value), dtype=jnp.int32)
     going = steps[:, None] < each.iterations[None, :]

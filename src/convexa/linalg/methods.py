@@ -120,7 +120,7 @@ class Rotation(NamedTuple):
     sin: jax.Array
 
     @classmethod
-    def zeroing(cls, kept: jax.Array, dropped: jax.Array) -> tuple["Rotation", jax.Array]:
+    def zeroing(cls, kept: jax.Array, dropped: jax.Array) -> tuple[Rotation, jax.Array]:
         """The rotation of (kept, dropped) onto the first axis, and their length."""
         length = jnp.hypot(kept, dropped)
         return cls(kept * reciprocal(length), dropped * reciprocal(length)), length

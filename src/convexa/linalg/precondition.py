@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from convexa.core import devices, inputs
-from convexa.core.dense import diagonal, dot, epsilon, lapack, reciprocal, scaled, svd
+from convexa.core.dense import diagonal, dot, epsilon, reciprocal, scaled, svd
 from convexa.core.inputs import Array
 from convexa.core.operators import Operator, as_operator, is_operator
 from convexa.core.trees import STATIC, pytree
@@ -188,7 +188,6 @@ def _block_jacobi(blocks: jax.Array, order: int) -> _Blocks:
     return _Blocks(jax.vmap(dot)(roots, jnp.conj(roots).mT), roots, order)
 
 
-@lapack
 def _inverse_root(block: jax.Array) -> jax.Array:
     one = jnp.eye(len(block), dtype=block.dtype)
     return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(block), one, lower=True, trans="C")

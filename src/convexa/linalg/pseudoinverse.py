@@ -18,7 +18,6 @@ from convexa.core.dense import (
     dot,
     epsilon,
     inverse_cholesky,
-    lapack,
     largest,
     norm,
     reciprocal,
@@ -102,7 +101,6 @@ def _carefully(A: jax.Array) -> Factor:
     return where_needed(~full_rank, lambda R: _by_svd(R, rcond), R, by_qr)
 
 
-@lapack
 def _invert_triangle(R: jax.Array) -> jax.Array:
     return lax.linalg.triangular_solve(R, jnp.eye(len(R), dtype=R.dtype), left_side=True)
 

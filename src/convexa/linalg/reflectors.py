@@ -9,7 +9,7 @@ from jax.scipy.linalg import solve_triangular
 
 from convexa.core import devices, inputs
 from convexa.core.control import repeat, vary_alike
-from convexa.core.dense import diagonal, dot, epsilon, lapack, norm
+from convexa.core.dense import diagonal, dot, epsilon, norm
 from convexa.core.implicit import derivative_where, shield
 from convexa.core.inputs import Array
 
@@ -94,14 +94,10 @@ def qr(A: Array, *, mode: str = "reduced", pivoting: bool = False) -> Any:
 
 def triangle(A: jax.Array) -> jax.Array:
     """R alone. On a mesh each device first reduces its own rows to a triangle."""
-
-    def reduce(rows: jax.Array) -> jax.Array:
-        return jnp.linalg.qr(rows, mode="r")
-
     (m, n), parts = A.shape, devices.shards(A)
     if parts > 1 and m % parts == 0 and m > parts * n:
-        A = reduce(A.reshape(parts, -1, n)).reshape(-1, n)
-    return lapack(reduce)(A)
+        A = jnp.linalg.qr(A.reshape(parts, -1, n), mode="r").reshape(-1, n)
+    return jnp.linalg.qr(A, mode="r")
 
 
 def factor(A: jax.Array, complete: bool, pivoting: bool) -> tuple[jax.Array, ...]:
@@ -118,8 +114,8 @@ def factor(A: jax.Array, complete: bool, pivoting: bool) -> tuple[jax.Array, ...
         return *plain(A[:, order]), order
 
     if not (pivoting and A.size):
-        return *lapack(plain)(A), jnp.arange(A.shape[1], dtype=jnp.int32)
-    return lax.platform_dependent(A, cpu=lapack(in_library), default=portable)
+        return *plain(A), jnp.arange(A.shape[1], dtype=jnp.int32)
+    return lax.platform_dependent(A, cpu=in_library, default=portable)
 
 
 def pivot_order(A: jax.Array) -> jax.Array:

@@ -73,13 +73,13 @@ class Limits(NamedTuple):
     max_iter: jax.Array
 
     @classmethod
-    def given(cls, tol: Any, max_iter: Any, dtype: Any) -> "Limits":
+    def given(cls, tol: Any, max_iter: Any, dtype: Any) -> Limits:
         """From the caller's options. A `tol` that was asked for is met as it stands."""
         asked = inputs.tolerance(tol, dtype)
         cap = inputs.cast(rounding_cap(dtype), asked.dtype) if tol is None else asked
         return cls(asked, cap, inputs.budget(max_iter))
 
-    def for_derivative(self) -> "Limits":
+    def for_derivative(self) -> Limits:
         """A derivative's solve has no budget, and may meet more rounding than the first did."""
         cap = jnp.maximum(self.cap, rounding_cap(self.tol.dtype))
         return Limits(self.tol, cap, jnp.int32(NO_BUDGET))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +16,6 @@ from convexa.core.inputs import NO_BUDGET, default_tol
 from convexa.linalg.methods import ConjugateGradient
 from convexa.linalg.rounds import Limits, rounding_cap
 from convexa.linalg.system import identity, solve_plainly
-
-T = TypeVar("T")
 
 LARGEST = 4096
 """The order of the largest matrix that is factored."""
@@ -52,7 +49,7 @@ def sum_over(
     return repeat((count + block - 1) // block, add, vary_alike(start, mask))
 
 
-def by_size(count: jax.Array, most: int, work: Callable[[int], T]) -> T:
+def by_size[T](count: jax.Array, most: int, work: Callable[[int], T]) -> T:
     """`work(size)`, for the least size that holds `count`. Each size is compiled, up to `most`."""
     most = min(most, LARGEST)
     sizes = [size for size in _SIZES if 1.25 * size < most]

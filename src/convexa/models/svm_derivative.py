@@ -32,7 +32,7 @@ class Roles(NamedTuple):
     found: jax.Array
 
     @classmethod
-    def of(cls, task: Task, fit: Fit) -> "Roles":
+    def of(cls, task: Task, fit: Fit) -> Roles:
         point, found = fit.point, has_answer(fit.status)
         weights = jnp.abs(point.alpha)
         noise = 16 * epsilon(weights) * largest(weights)

@@ -1,6 +1,6 @@
 """A linear or quadratic program as its caller wrote it, and its map to the standard form."""
 
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from convexa.core.solution import Dual
 from convexa.programs.problem import Problem, Rows
 
-Matrices: TypeAlias = tuple[jax.Array | None, jax.Array, jax.Array]
+type Matrices = tuple[jax.Array | None, jax.Array, jax.Array]
 
 
 class Certificate(NamedTuple):

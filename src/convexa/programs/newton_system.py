@@ -8,7 +8,6 @@ LU factorisation with pivoting, and only the others are eliminated, which loses 
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +17,8 @@ from convexa.core.control import repeat
 from convexa.core.dense import diagonal, dot, epsilon, lu_factor, lu_solve, rescale
 from convexa.programs.problem import Rows
 
-Pair: TypeAlias = tuple[jax.Array, jax.Array]
-Solve: TypeAlias = Callable[[jax.Array, jax.Array], Pair]
+type Pair = tuple[jax.Array, jax.Array]
+type Solve = Callable[[jax.Array, jax.Array], Pair]
 
 
 def factor(

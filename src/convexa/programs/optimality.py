@@ -121,7 +121,9 @@ def judge(problem: Problem, point: Point, units: Units) -> Verdict:
     # With no q every term may vanish, and what is left is the rounding error of x itself.
     force = jnp.maximum(largest(terms), jnp.where(pull > 0, pull, curvature * size))
     # A bound's multiplier can take up an error in its column, however high the price that it meets.
-    held = sum(map(jnp.multiply, map(jnp.abs, problem.C.diagonals), problem.C.split(y)[1:]))
+    held = sum(
+        map(jnp.multiply, map(jnp.abs, problem.C.diagonals), problem.C.split(y)[1:], strict=True)
+    )
     columns = Equations(column * gradient, column * (jnp.abs(problem.q) + held), terms, force)
 
     # Far out along a direction where P is flat, rounding would hide an unbounded objective.

@@ -33,7 +33,7 @@ class Rows(NamedTuple):
     def weighted_by(self, y: jax.Array) -> jax.Array:
         """Cᵀy."""
         first, *rest = self.split(y)
-        return sum(map(jnp.multiply, self.diagonals, rest), dot(first, self.dense))
+        return sum(map(jnp.multiply, self.diagonals, rest, strict=True), dot(first, self.dense))
 
     def row_terms(self, x: jax.Array) -> jax.Array:
         """|C||x|: what Cx would be with no cancellation."""
@@ -43,7 +43,7 @@ class Rows(NamedTuple):
     def column_terms(self, y: jax.Array) -> jax.Array:
         """|C|ᵀ|y|."""
         first, *rest = self.split(y)
-        bounds = map(jnp.abs, map(jnp.multiply, self.diagonals, rest))
+        bounds = map(jnp.abs, map(jnp.multiply, self.diagonals, rest, strict=True))
         return sum(bounds, dot(jnp.abs(first), jnp.abs(self.dense)))
 
     def sizes(self, column: jax.Array) -> jax.Array:
@@ -51,7 +51,7 @@ class Rows(NamedTuple):
         bounds = (jnp.abs(d * column) for d in self.diagonals)
         return jnp.concatenate([largest(self.dense * column[None, :], axis=1), *bounds])
 
-    def scaled(self, row: jax.Array, column: jax.Array) -> "Rows":
+    def scaled(self, row: jax.Array, column: jax.Array) -> Rows:
         """diag(row)·C·diag(column)."""
         first, *rest = self.split(row)
         diagonals = (part * d * column for d, part in zip(self.diagonals, rest, strict=True))

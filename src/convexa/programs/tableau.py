@@ -97,7 +97,7 @@ class Tableau(NamedTuple):
 
     def swept(
         self, column: jax.Array, j: jax.Array, pivot: jax.Array, really: jax.Array
-    ) -> "Tableau":
+    ) -> Tableau:
         """Make row j tight if its pivot is positive and loose if negative, if `really`.
 
         With pivot ∓ 1 in place j, one rank-one term is the whole sweep, but for ±2 at (j, j).

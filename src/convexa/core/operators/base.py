@@ -28,7 +28,7 @@ class Operator(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def T(self) -> "Operator":
+    def T(self) -> Operator:
         """The transpose."""
 
     @abc.abstractmethod
@@ -93,7 +93,7 @@ class Dense(Operator):
         return self.values.shape[-2], self.values.shape[-1]
 
     @property
-    def T(self) -> "Dense":
+    def T(self) -> Dense:
         return Dense(self.values.T)
 
     def bind(self, like: jax.ShapeDtypeStruct) -> Partial:
@@ -126,7 +126,7 @@ class Function(Operator):
         return self.size
 
     @property
-    def T(self) -> "Function":
+    def T(self) -> Function:
         rows, columns = self.known_shape("a transpose")
         flip = functools.partial(transposed, columns=columns)
         return Function(Partial(flip, self.function), (columns, rows))

@@ -5,7 +5,7 @@ the entry. `filled` then looks the values up.
 """
 
 import dataclasses
-from typing import Self, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ import scipy.sparse.csgraph
 from jax import lax
 
 from convexa.core.trees import STATIC, pytree
-
-T = TypeVar("T")
 
 _MOST_DIAGONALS = 64
 _MOST_DIAGONAL_FILL = 2.5
@@ -89,7 +87,9 @@ class PaddedRows:
             return sum(rest, first)
 
         # Without the barriers XLA fuses everything into one kernel that branches at each row.
-        sums = lax.optimization_barrier(list(map(group, self.entries, self.columns, self.widths)))
+        sums = lax.optimization_barrier(
+            list(map(group, self.entries, self.columns, self.widths, strict=True))
+        )
         if self.place is None:
             return sums[0]
         return _gather(lax.optimization_barrier(jnp.concatenate(sums)), self.place)
@@ -98,7 +98,7 @@ class PaddedRows:
 Layout = Diagonals | PaddedRows
 
 
-def with_unrolling(tree: T, unrolled: bool) -> T:
+def with_unrolling[T](tree: T, unrolled: bool) -> T:
     """Without unrolling, a product takes half as long again, and compiles four times as fast."""
     return jax.tree.map(
         lambda part: (
@@ -149,7 +149,7 @@ def _plan_rows(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) ->
         slots = by_row[np.where(along < lengths[members], starts[members] + along, count)]
         return slots if width <= _UNROLLED_WIDTH else slots.T
 
-    slots = tuple(map(slots_of, groups, widths))
+    slots = tuple(map(slots_of, groups, widths, strict=True))
     place = None if len(groups) == 1 and numbering is None else _inverse(np.concatenate(groups))
     return PaddedRows(slots, tuple(columns[part] for part in slots), place, numbering, widths)  # type: ignore[arg-type]
 

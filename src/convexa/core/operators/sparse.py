@@ -26,7 +26,7 @@ class Pattern:
         return layouts.plan(self.rows, self.columns, self.shape)
 
     @functools.cached_property
-    def transpose(self) -> "Pattern":
+    def transpose(self) -> Pattern:
         return Pattern(self.columns, self.rows, self.shape[::-1])
 
     @functools.cached_property
@@ -60,7 +60,7 @@ class Sparse(Operator):
         return self.pattern.shape
 
     @property
-    def T(self) -> "Sparse":
+    def T(self) -> Sparse:
         return Sparse(self.values, self.pattern.transpose)
 
     def bind(self, like: jax.ShapeDtypeStruct) -> Partial:
@@ -97,7 +97,7 @@ class Scattered(Operator):
         return self.size
 
     @property
-    def T(self) -> "Scattered":
+    def T(self) -> Scattered:
         return Scattered(self.values, self.columns, self.rows, self.size[::-1])
 
     def bind(self, like: jax.ShapeDtypeStruct) -> Partial:

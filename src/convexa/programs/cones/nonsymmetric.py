@@ -45,7 +45,7 @@ class Nonsymmetric:
     def onto_dual(self, v: jax.Array) -> jax.Array:
         return v + self.project(-v)
 
-    def frame(self, s: jax.Array, z: jax.Array) -> "_Frame":
+    def frame(self, s: jax.Array, z: jax.Array) -> _Frame:
         """A scaling RᵀR that takes s to z and, away from the central path, partner to partner."""
         gap, B = jnp.sum(s * z), self.hessian_root(s)
         mu, s_shadow, z_shadow = gap / 3, self.partner(z), -jax.grad(self.barrier)(s)
@@ -59,7 +59,7 @@ class Nonsymmetric:
         R, inverse = _triangle(jnp.concatenate([z[None] / jnp.sqrt(gap), rest]))
         return _Frame(dot(R, s), self, s, z, z_shadow, R, inverse, root_inverse)
 
-    def basis(self, v: jax.Array) -> "_Basis":
+    def basis(self, v: jax.Array) -> _Basis:
         z, along = jax.linearize(self.onto_dual, v)
         gains, V = eigh(jax.vmap(along)(vary_alike(jnp.eye(3, dtype=v.dtype), v)))
         noise = 16 * epsilon(v)

@@ -194,7 +194,7 @@ def _by_products(
 ) -> Solution:
     """C has the rows of both `data.b` and `data.h`."""
     P = typing.cast(Products, data.P)
-    b, lower, upper = map(jnp.append, equalities(data.b), inequalities(data.h))
+    b, lower, upper = map(jnp.append, equalities(data.b), inequalities(data.h), strict=True)
     far, block = jnp.full_like(limits.tol, jnp.inf), Block(C, b, lower, upper, cones)
     fault = is_invalid(data._replace(P=None, G=data.q)) | jnp.any(
         cones.on_curved(upper == 0, b > far)

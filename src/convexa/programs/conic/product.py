@@ -114,7 +114,7 @@ class Scaled(NamedTuple):
     give: jax.Array  # The softness: zero for an equality, else one.
 
     @classmethod
-    def at(cls, cones: Cones, problem: Problem, s: jax.Array, z: jax.Array) -> "Scaled":
+    def at(cls, cones: Cones, problem: Problem, s: jax.Array, z: jax.Array) -> Scaled:
         """The frame of (s, z). Equalities keep their coordinates, and idle rows vanish."""
         orthant = cones.orthant(problem)
         frames = cones.each(lambda cone, s, z: cone.frame(s, z), cones.groups, s, z)

@@ -75,7 +75,9 @@ def _lagrangian(root: Pair, program: Program, face: _Face) -> jax.Array:
         )
 
     prices = program.each(paid, root.y, program.excess(x), face.units.y)
-    return inner(x, program.curvature(x) / 2 + program.q) + total(map(jnp.multiply, y, prices), x)
+    return inner(x, program.curvature(x) / 2 + program.q) + total(
+        map(jnp.multiply, y, prices, strict=True), x
+    )
 
 
 def _jacobian(transpose: bool, root: Pair, program: Program, face: _Face) -> Partial:

@@ -83,7 +83,7 @@ def judge(
         x,
     )
     dual = largest(quotient(units.x * gradient, columns + floors[1]))
-    errors = (*map(jnp.multiply, y, misses), x * gradient)
+    errors = (*map(jnp.multiply, y, misses, strict=True), x * gradient)
     gap = total((jnp.abs(jnp.sum(part)) + jnp.sqrt(inner(part, part)) for part in errors), x)
     gap = quotient(gap, jnp.minimum(jnp.abs(value), jnp.abs(value + program.offset)) + floors[2])
     return Verdict(value, jnp.max(jnp.stack([primal, dual, gap])) + 0 * value, peaks)

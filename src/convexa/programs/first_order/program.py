@@ -49,9 +49,9 @@ class Program(NamedTuple):
 
     def each(self, function: Callable[..., jax.Array], *parts: Any) -> Multipliers:
         """`function(block, *its parts)` for each block."""
-        return tuple(map(function, self.blocks, *parts))
+        return tuple(map(function, self.blocks, *parts, strict=True))
 
-    def map_entries(self, function: Callable[[jax.Array], jax.Array]) -> "Program":
+    def map_entries(self, function: Callable[[jax.Array], jax.Array]) -> Program:
         """The program with this function of each stored entry of C. It must keep zero at zero."""
         return self._replace(
             blocks=tuple(block._replace(C=block.C.map(function)) for block in self.blocks)
