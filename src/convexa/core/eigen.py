@@ -53,9 +53,8 @@ def _by_rotations(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     A = {(i, j): matrix[i, j] for i, j in pairs if i >= j}
     V = {(i, j): jnp.array(i == j, matrix.dtype) for i, j in pairs}
     A, V = repeat(_SWEEPS[n] * n * (n - 1) // 2, rotate, (A, V))
-    return jnp.stack([A[i, i] for i in range(n)]), jnp.stack([V[pair] for pair in pairs]).reshape(
-        n, n
-    )
+    vectors = jnp.stack([V[pair] for pair in pairs]).reshape(n, n)
+    return jnp.stack([A[i, i] for i in range(n)]), vectors
 
 
 def least_eigenvalue_bound(matrix: jax.Array) -> jax.Array:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from convexa.core import inputs
 from convexa.core.status import ADVICE, Status, has_answer
 
 _INDICES_SHOWN = 5
@@ -119,6 +120,15 @@ def with_dtype[S: Solution](solution: S, dtype: np.dtype) -> S:
     return jax.tree.map(
         lambda leaf: leaf.astype(dtype) if leaf.dtype == np.float32 else leaf, solution
     )
+
+
+def starting_point(init: Any, shape: tuple[int, ...], dtype: DTypeLike, why: str) -> Any:
+    """The x of the `init` option, which is an earlier solution or an array."""
+    if init is None:
+        return None
+    x = inputs.as_array("init", init.x if isinstance(init, Solution) else init)
+    inputs.require_shape("init", x, shape, why)
+    return inputs.cast(x, dtype)
 
 
 def _is_concrete(leaf: object) -> bool:

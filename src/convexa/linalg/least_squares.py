@@ -8,7 +8,7 @@ from convexa.core import inputs
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
 from convexa.core.operators import Products, as_operator, is_operator
-from convexa.core.solution import Solution
+from convexa.core.solution import starting_point
 from convexa.linalg import lsmr
 from convexa.linalg.fit import Data, LeastSquares
 from convexa.linalg.fit_dense import solve_by_factoring
@@ -75,10 +75,8 @@ def lstsq(
         inputs.require_shape("weights", weights, (m,), "one per row of A")
     ridge = inputs.scalar_option("ridge", ridge, may_be_zero=True)
     ridge = None if not isinstance(ridge, jax.Array) and ridge == 0 else inputs.cast(ridge, b.dtype)
-    if init is not None:
-        init = inputs.as_array("init", init.x if isinstance(init, Solution) else init)
-        inputs.require_shape("init", init, (n, *b.shape[1:]), "like x")
-        init = inputs.cast(init, b.dtype) if iterative and ridge is not None else None
+    init = starting_point(init, (n, *b.shape[1:]), b.dtype, "like x")
+    init = init if iterative and ridge is not None else None
     recording = Recording.of("lstsq", history, iterates, progress, result_dtype)
     limits = Limits.given(tol, max_iter, b.dtype)
     if iterative:

@@ -15,7 +15,7 @@ from convexa.core.implicit import finite_leaves, finite_part
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
 from convexa.core.operators import Products, as_operator, is_operator
-from convexa.core.solution import Solution, extends_solution, with_dtype
+from convexa.core.solution import Solution, extends_solution, starting_point, with_dtype
 from convexa.core.status import Status, first_status, has_answer
 from convexa.linalg.system import guarded
 from convexa.models import regression, shrinkage
@@ -130,10 +130,7 @@ def _checked(
     elif alpha.ndim:
         inputs.require_shape("alpha", alpha, (p,), "one per feature (or be one number)")
     l1_ratio = inputs.cast(inputs.scalar_option("l1_ratio", l1_ratio, may_be_zero=True), dtype)
-    if init is not None or path:
-        init = np.zeros(p) if path else init.x if isinstance(init, Solution) else init
-        init = inputs.cast(inputs.as_array("init", init), dtype)
-        inputs.require_shape("init", init, (p,), "one weight per feature")
+    init = starting_point(np.zeros(p) if path else init, (p,), dtype, "one weight per feature")
     if is_operator(X) and m * p > _DENSIFIED:
         X = Products.of(A, dtype)
     else:

@@ -15,7 +15,7 @@ from convexa.core.implicit import finite_part
 from convexa.core.inputs import NO_BUDGET, Array
 from convexa.core.loop import Log, Recording, Snapshot, final_status, iterate
 from convexa.core.slopes import with_slope
-from convexa.core.solution import Solution, with_dtype
+from convexa.core.solution import Solution, starting_point, with_dtype
 from convexa.core.status import Status, first_status, has_answer
 from convexa.core.trees import pytree
 from convexa.models.classifier import Classifier, checked_labels, signs
@@ -71,12 +71,8 @@ def perceptron(
     arrays, result = inputs.promote({"X": X}, ("X",))
     X = arrays["X"]
     labels, names = checked_labels(y, X)
-    if init is not None:
-        init = init.solution if isinstance(init, Perceptron) else init
-        init = inputs.cast(
-            inputs.as_array("init", init.x if isinstance(init, Solution) else init), X.dtype
-        )
-        inputs.require_shape("init", init, (X.shape[1] + 1,), "the weights and then the bias")
+    init = init.solution if isinstance(init, Perceptron) else init
+    init = starting_point(init, (X.shape[1] + 1,), X.dtype, "the weights and then the bias")
     options = (
         inputs.tolerance(0 if tol is None else tol, X.dtype, may_be_zero=True),
         inputs.budget(max_iter),

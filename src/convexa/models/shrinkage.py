@@ -79,9 +79,8 @@ def _improve(
 
     def cycle(carry: tuple) -> tuple:
         point, count = carry[:2], carry[2]
-        return *sweeps(
-            when(count > 0, lambda: _newton_step(H, l1, *point), point), 10 + len(w) // 2
-        ), count + 1
+        point = when(count > 0, lambda: _newton_step(H, l1, *point), point)
+        return *sweeps(point, 10 + len(w) // 2), count + 1
 
     return while_loop(
         lambda carry: (carry[2] == 0) | (carry[2] < 8) & unmet(*carry[:2]),

@@ -15,7 +15,7 @@ from convexa.core.dense import dot, largest, quotient
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import Array
 from convexa.core.loop import Log, Recording
-from convexa.core.solution import Solution, with_dtype
+from convexa.core.solution import Solution, starting_point, with_dtype
 from convexa.core.status import Status, first_status, has_answer
 from convexa.core.trees import pytree
 from convexa.models import dual, primal, subsets, svm_derivative
@@ -113,12 +113,8 @@ def svm(
     if C.ndim:
         inputs.require_shape("C", C, labels.shape, "one price per sample (or be one number)")
     kernel = _checked_kernel(kernel, arrays, X) if known else _pairwise(kernel, X)
-    if init is not None:
-        init = init.solution if isinstance(init, SVM) else init
-        init = inputs.cast(
-            inputs.as_array("init", init.x if isinstance(init, Solution) else init), X.dtype
-        )
-        inputs.require_shape("init", init, labels.shape, "one multiplier per sample")
+    init = init.solution if isinstance(init, SVM) else init
+    init = starting_point(init, labels.shape, X.dtype, "one multiplier per sample")
     options = (init, inputs.tolerance(tol, X.dtype), inputs.budget(max_iter))
     model = _fit(
         Gram(kernel, X),

@@ -9,7 +9,7 @@ from convexa.core import inputs
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
 from convexa.core.operators import operator
-from convexa.core.solution import Dual, Solution
+from convexa.core.solution import Dual, Solution, starting_point
 from convexa.programs.data import Data
 from convexa.programs.engines import METHODS
 from convexa.programs.first_order import solve as first_order
@@ -206,9 +206,8 @@ def _block(arrays: dict[str, Any], matrix: str, side: str, q: Any, why: str) -> 
 def _start(init: Any, data: Data, dtype: DTypeLike) -> tuple[Any, Dual | None] | None:
     if init is None:
         return None
-    x, dual = (init.x, init.dual) if isinstance(init, Solution) else (init, None)
-    x = inputs.cast(inputs.as_array("init", x), dtype)
-    inputs.require_shape("init", x, data.q.shape, "one entry per variable")
+    x = starting_point(init, data.q.shape, dtype, "one entry per variable")
+    dual = getattr(init, "dual", None)
     if not isinstance(dual, Dual) or (dual.eq.shape, dual.ineq.shape) != (
         data.b.shape,
         data.h.shape,

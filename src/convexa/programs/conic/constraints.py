@@ -12,7 +12,7 @@ from convexa.core import inputs
 from convexa.core.control import zero_unless
 from convexa.core.dense import dot
 from convexa.core.slopes import with_slope
-from convexa.core.solution import Dual, Solution
+from convexa.core.solution import Dual, Solution, starting_point
 from convexa.core.status import Status
 from convexa.programs.data import Data, name_rows, stack_rows, standard_form
 from convexa.programs.front import checked_data
@@ -212,9 +212,8 @@ def start(
     """x, and the multipliers if they fit this program. `sizes` are each group's."""
     if init is None:
         return None
-    x, dual = (init.x, init.dual) if isinstance(init, Solution) else (init, None)
-    x = inputs.cast(inputs.as_array("init", x), data.q.dtype)
-    inputs.require_shape("init", x, data.q.shape, "one entry per variable")
+    x = starting_point(init, data.q.shape, data.q.dtype, "one entry per variable")
+    dual = getattr(init, "dual", None)
     wanted = [data.b.shape, data.h.shape, *(place.shape + sizes[place.group] for place in places)]
     if (
         not isinstance(dual, ConeDual)

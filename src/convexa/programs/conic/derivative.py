@@ -57,9 +57,8 @@ def _pair(problem: Problem, cones: Cones, mu: jax.Array | None, w: jax.Array) ->
         return z - w, z
     signed = cones.orthant(problem).signed
     linear = jnp.where(signed, 1 / jnp.where(signed, w, 1), 0)
-    return mu * cones.map(linear, lambda cone, z: cone.partner(z), cones.groups, w), jnp.where(
-        problem.live, w, 0
-    )
+    slack = mu * cones.map(linear, lambda cone, z: cone.partner(z), cones.groups, w)
+    return slack, jnp.where(problem.live, w, 0)
 
 
 def _condition(root: Pair, inputs: Inputs, context: _Context) -> Pair:

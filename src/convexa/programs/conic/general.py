@@ -14,7 +14,7 @@ from convexa.core import devices, inputs
 from convexa.core.inputs import Array
 from convexa.core.loop import Recording
 from convexa.core.operators import Products
-from convexa.core.solution import Solution, with_dtype
+from convexa.core.solution import Solution, starting_point, with_dtype
 from convexa.core.trees import STATIC, pytree
 from convexa.programs.cones.exponential import Exponential
 from convexa.programs.cones.power import Power
@@ -162,13 +162,9 @@ def conic(
         )
     warm = None
     if init is not None:
-        x, z = (init.x, init.dual) if isinstance(init, Solution) else (init, None)
-        x = inputs.cast(inputs.as_array("init", x), q.dtype)
-        inputs.require_shape("init", x, (n,), "one entry per variable")
-        warm = (
-            x,
-            inputs.cast(z, q.dtype) if getattr(z, "shape", None) == (m,) else np.zeros(m, q.dtype),
-        )
+        x = starting_point(init, (n,), q.dtype, "one entry per variable")
+        z = getattr(init, "dual", None)
+        warm = x, inputs.cast(z if getattr(z, "shape", None) == (m,) else np.zeros(m), q.dtype)
     limits, recording = checked_options(
         "conic", (q.dtype, result), smooth, "auto", tol, max_iter, history, iterates, progress
     )
