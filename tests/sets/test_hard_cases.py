@@ -301,3 +301,10 @@ def test_a_small_intersection_of_unbounded_sets_is_right_or_nan_from_afar():
     errors = np.abs(found - jax.vmap(cx.project.simplex)(np.float64(points))).max(axis=1)
     assert (errors[:2] < 1e-3).all()
     assert not (errors > 2e-2).any()
+
+
+def test_isotonic_pools_that_cross_many_windows():
+    rising, noise = np.arange(9000.0), np.random.default_rng(0).normal(size=9000)
+    rows = np.stack([rising, -rising, noise, np.append(rising[:-1], -3e7), rising % 5000])
+    wanted = [scipy.optimize.isotonic_regression(row).x for row in rows]
+    assert_allclose(jax.vmap(project.monotone)(rows), wanted, atol=1e-8)

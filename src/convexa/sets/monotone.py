@@ -1,5 +1,6 @@
 """Isotonic regression, by pooling adjacent violators."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,9 @@ from convexa.core.control import while_loop
 from convexa.core.formula import formula, where_valid
 from convexa.core.inputs import Array
 from convexa.core.slopes import with_slope
+
+_WINDOW = 2048
+"""A loop over arrays this short compiles to one kernel on a CPU."""
 
 
 @formula()
@@ -45,29 +49,48 @@ class _Pools(NamedTuple):
     end: jax.Array
 
 
+def _step(now: _Pools, following: jax.Array) -> _Pools:
+    """Merge the open pool with the one below, or close it and open one for the following entry."""
+    means, starts = put(now.means, now.depth, now.mean), put(now.starts, now.depth, now.start)
+    below = jnp.maximum(now.depth - 1, 0)
+    mean, start = take(means, below), take(starts, below)
+    merge = (now.depth > 0) & (mean >= now.mean)
+    share = (now.end - now.start).astype(mean.dtype) / (now.end - start).astype(mean.dtype)
+    return _Pools(
+        means,
+        starts,
+        depth=jnp.where(merge, below, now.depth + 1),
+        mean=jnp.where(merge, mean + share * (now.mean - mean), following),
+        start=jnp.where(merge, start, now.end),
+        end=jnp.where(merge, now.end, now.end + 1),
+    )
+
+
 @one_by_one
 def _pool(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each pool's mean and first index. Unused places start past the end."""
-    n = len(x)
+    n, width = len(x), min(len(x), _WINDOW)
+    cut = functools.partial(lax.dynamic_slice_in_dim, slice_size=width)
+    paste = functools.partial(lax.dynamic_update_slice_in_dim, axis=0)
 
-    def step(now: _Pools) -> _Pools:
-        means, starts = put(now.means, now.depth, now.mean), put(now.starts, now.depth, now.start)
-        below = jnp.maximum(now.depth - 1, 0)
-        mean, start = take(means, below), take(starts, below)
-        merge = (now.depth > 0) & (mean >= now.mean)
-        share = (now.end - now.start).astype(x.dtype) / (now.end - start).astype(x.dtype)
-        return _Pools(
-            means,
-            starts,
-            depth=jnp.where(merge, below, now.depth + 1),
-            mean=jnp.where(
-                merge, mean + share * (now.mean - mean), take(x, jnp.minimum(now.end, n - 1))
-            ),
-            start=jnp.where(merge, start, now.end),
-            end=jnp.where(merge, now.end, now.end + 1),
-        )
+    def stretch(old: _Pools) -> _Pools:
+        """Step for as long as a window on the stack, and one on x, hold what is needed."""
+        floor, first = (jnp.clip(at, 0, n - width) for at in (old.depth - width // 2, old.end))
+        entries = cut(x, first)
+
+        def place(now: _Pools) -> jax.Array:
+            return jnp.minimum(now.end, n - 1) - first
+
+        def inside(now: _Pools) -> jax.Array:
+            on_stack = ((now.depth > 0) | (floor == 0)) & (now.depth < width)
+            return (now.start < n) & on_stack & (place(now) < width)
+
+        window = _Pools(cut(old.means, floor), cut(old.starts, floor), old.depth - floor, *old[3:])
+        new = while_loop(inside, lambda now: _step(now, take(entries, place(now))), window)
+        stack = paste(old.means, new.means, floor), paste(old.starts, new.starts, floor)
+        return _Pools(*stack, new.depth + floor, *new[3:])
 
     zero = jnp.int32(0)
-    first = _Pools(x, jnp.zeros(n, jnp.int32), zero, x[0], zero, zero + 1)
-    last = while_loop(lambda now: now.start < n, step, first)
+    empty = _Pools(x, jnp.zeros(n, jnp.int32), zero, x[0], zero, zero + 1)
+    last = while_loop(lambda now: now.start < n, stretch, empty)
     return last.means, jnp.where(jnp.arange(n, dtype=jnp.int32) < last.depth, last.starts, n)
