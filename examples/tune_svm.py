@@ -36,7 +36,7 @@ grid = np.stack(
 )
 losses = jax.jit(jax.vmap(loss))(grid.reshape(-1, 2)).reshape(grid.shape[:2])
 
-optimizer = optax.adam(optax.cosine_decay_schedule(0.3, arguments.steps), 0.5)
+optimizer = optax.adam(optax.cosine_decay_schedule(0.3, arguments.steps), 0.5, 0.5)
 slope = jax.jit(jax.value_and_grad(loss))
 path = [jnp.array([-0.5, -3.5])]
 state = optimizer.init(path[0])

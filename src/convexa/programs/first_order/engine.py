@@ -25,6 +25,9 @@ _ENOUGH, _SOME = 0.2, 0.6
 _SETBACK = 30
 """A residual this far above the record shows that the weight has gone astray."""
 
+_PROBATION = 10_000
+"""A residual that stays within `tol` for this long, plus the steps before, has settled."""
+
 _FAR = 0.1
 """A run that stalls with a larger residual may have met an infeasible program."""
 
@@ -48,6 +51,7 @@ class _State(NamedTuple):
     Attributes:
         strides: The step's length at the anchor, and at the last test.
         record: The residual when it last halved, with the count of steps and the weight then.
+        unmet: The count of steps when the residual was last above `tol`.
     """
 
     point: Pair
@@ -56,6 +60,7 @@ class _State(NamedTuple):
     weight: jax.Array
     strides: tuple[jax.Array, jax.Array]
     record: tuple[jax.Array, jax.Array, jax.Array]
+    unmet: jax.Array
     outcome: Outcome
     log: Log
 
@@ -68,6 +73,13 @@ def _blend(anchor: Pair, age: jax.Array, old: Pair, new: Pair) -> Pair:
         old,
         new,
     )
+
+
+def _reweighted(weight: jax.Array, travelled: tuple, imbalance: jax.Array) -> jax.Array:
+    """Go halfway to ‖Δy‖/‖Δx‖, and then favour the side whose error is far the larger."""
+    halfway = jnp.sqrt(clamp(travelled[1] / (travelled[0] * weight), 0.1, 10))
+    favour = clamp(imbalance / clamp(imbalance, 1 / 3, 3), 0.01, 100) ** 0.25
+    return weight * jnp.nanprod(jnp.stack([halfway, favour]))
 
 
 def _round(
@@ -97,9 +109,10 @@ def _round(
     # A program with no solution has steps that settle on a proof, and stop shrinking.
     length, (first, last) = stride(program, steps, move), state.strides
 
+    travel = jax.tree.map(jnp.subtract, new, state.anchor)
+
     def look_for_proof() -> tuple[Pair, jax.Array]:
-        drift = jax.tree.map(jnp.subtract, new, state.anchor)
-        drift = choose(log.iterations // _CHECK % 2 == 0, drift, move)
+        drift = choose(log.iterations // _CHECK % 2 == 0, travel, move)
         weights, infeasible = optimality.farkas_weights(program, units, new.x, drift.y)
         ray, unbounded = optimality.ray(program, units, new.y, drift.x)
         return Pair(ray, weights), first_status(
@@ -118,6 +131,8 @@ def _round(
     # Steps of a steady length are still on their way somewhere, however small the errors are.
     first = jnp.where(state.age == 0, length, first)
     settling = (length <= _SOME * first) | stalled | (log.iterations >= limit)
+    unmet = jnp.where(verdict.residual <= tol, state.unmet, log.iterations)
+    settling |= log.iterations > 2 * unmet + _PROBATION
     settling |= log.iterations == count  # A warm start may be the answer.
     status = first_status(
         (verdict.residual <= jnp.where(settling, tol, tol / 10), Status.SOLVED),
@@ -131,15 +146,18 @@ def _round(
         | (length <= _SOME * first) & (length > last)
         | (age >= jnp.maximum(log.iterations // 3, _CHECK // 5))
     )
-    primal, dual = lengths(jax.tree.map(jnp.subtract, new, state.anchor), units)
-    change = jnp.sqrt(clamp(dual / (primal * state.weight), 0.1, 10))
-    weight = state.weight * jnp.where(jnp.isnan(change), 1, change)
+    weight = _reweighted(state.weight, lengths(travel, units), verdict.imbalance)
     weight = jnp.where(
         verdict.residual > _SETBACK * record[0], jnp.sqrt(state.weight * record[2]), weight
     )
     onward = (_blend(state.anchor, age - 1, point, new), state.anchor, age, state.weight)
     return _State(
-        *choose(restart, (new, new, 0 * age, weight), onward), (first, length), record, outcome, log
+        *choose(restart, (new, new, 0 * age, weight), onward),
+        (first, length),
+        record,
+        unmet,
+        outcome,
+        log,
     )
 
 
@@ -148,7 +166,7 @@ def _run(
 ) -> tuple[Outcome, Log]:
     (tol, max_iter, status), weight = options, metric.first_weight(program)
     worst, limit = jnp.full_like(tol, jnp.inf), jnp.minimum(max_iter, _STEPS)
-    verdict = Verdict(0 * tol, worst, jnp.zeros(3, tol.dtype))
+    verdict = Verdict(0 * tol, worst, jnp.zeros(3, tol.dtype), worst)
     outcome = Outcome(
         start, verdict, metric.steps(weight), jax.tree.map(jnp.zeros_like, start), status
     )
@@ -162,6 +180,7 @@ def _run(
             weight,
             (worst, worst),
             (worst, log.iterations, weight),
+            log.iterations,
             outcome,
             log,
         ),

@@ -17,11 +17,17 @@ _SHARE = 1e-3
 
 
 class Verdict(NamedTuple):
-    """The objective and the relative error. `peaks` are the largest sizes of terms seen so far."""
+    """The objective and the relative error.
+
+    Attributes:
+        peaks: The largest sizes of terms seen so far.
+        imbalance: The rows' error over the columns'.
+    """
 
     value: jax.Array
     residual: jax.Array
     peaks: jax.Array
+    imbalance: jax.Array
 
 
 def pressed(program: Program, x: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -86,7 +92,7 @@ def judge(
     errors = (*map(jnp.multiply, y, misses, strict=True), x * gradient)
     gap = total((jnp.abs(jnp.sum(part)) + jnp.sqrt(inner(part, part)) for part in errors), x)
     gap = quotient(gap, jnp.minimum(jnp.abs(value), jnp.abs(value + program.offset)) + floors[2])
-    return Verdict(value, jnp.max(jnp.stack([primal, dual, gap])) + 0 * value, peaks)
+    return Verdict(value, jnp.max(jnp.stack([primal, dual, gap])) + 0 * value, peaks, primal / dual)
 
 
 def _miss(block: Block, y: jax.Array, excess: jax.Array, slack: jax.Array) -> jax.Array:
