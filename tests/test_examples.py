@@ -134,6 +134,7 @@ MODULES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "module",
     [each for each in MODULES if ">>>" in Path(each.__file__).read_text("utf-8")],

@@ -26,9 +26,7 @@ def rows(solvers, quick):
 
 WHOLE = [solver for solver in SOLVERS if solver.whole]
 whole_grid = rows(WHOLE, lambda solver: solver.name == "minimize")
-QUICK = {solver.name for solver in WHOLE} - {"socp", "svm", "qp-first-order"}
-every_rule = rows(WHOLE, lambda solver: solver.name in QUICK)
-every_solver = rows(SOLVERS, lambda solver: solver.name in QUICK or solver.name.startswith("set-"))
+every_solver = rows(SOLVERS, lambda solver: solver.name in ("minimize", "qp", "lstsq", "set-psd"))
 DIRECTIONS = 2
 
 
@@ -135,7 +133,7 @@ def test_reverse_over_reverse_through_scan(name):
     )
 
 
-@every_rule
+@whole_grid
 def test_hessian_through_scan(name):
     f = probe(name)
 
@@ -148,7 +146,7 @@ def test_hessian_through_scan(name):
     assert_matches(jax.jit(jax.hessian(total))(POINTS[2]), curvature(by_hand)(POINTS[2]), 1e-5)
 
 
-@every_rule
+@whole_grid
 def test_gradient_through_shard_map_with_a_failure(name):
     f = probe(name)
     mesh = jax.make_mesh(
