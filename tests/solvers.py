@@ -30,6 +30,9 @@ class Solver(NamedTuple):
     whole: bool = False
 
 
+_times = functools.partial(jnp.matmul, precision="highest")
+
+
 def _arrays(**values):
     return {name: np.array(value, float) for name, value in values.items()}
 
@@ -93,7 +96,7 @@ def _cg_on_entries(data):
 
 def _product(data):
     """A matrix of rank two. Like any product, it would send NaN back to factors that hold one."""
-    return jnp.nan_to_num(data["left"]) @ jnp.nan_to_num(data["right"])
+    return _times(jnp.nan_to_num(data["left"]), jnp.nan_to_num(data["right"]))
 
 
 def _sampled_logdet(data):
@@ -115,7 +118,7 @@ def _of_arrays(name, function, data):
 
 def _projector(subspace):
     basis = jnp.nan_to_num(subspace.basis)
-    return jnp.where(subspace.dimension < 0, jnp.nan, basis @ basis.T)
+    return jnp.where(subspace.dimension < 0, jnp.nan, _times(basis, basis.T))
 
 
 def _of_set(case):
@@ -201,7 +204,7 @@ def _socp(data):
 def _qcqp(data):
     root = jnp.nan_to_num(data["root"])
     return cx.qcqp(
-        quad=[(root.T @ root, data["slope"], data["r"])], tol=1e-12, **_without(data, *_ROOT)
+        quad=[(_times(root.T, root), data["slope"], data["r"])], tol=1e-12, **_without(data, *_ROOT)
     )
 
 

@@ -57,9 +57,8 @@ def _dense_direction(problem: Problem, at: Point) -> tuple[jax.Array, jax.Array]
     unshifted = (T, jnp.zeros_like(g), jnp.zeros_like(g), jnp.bool(False))
     T, shift, escape, saddle = where_needed(~is_invertible(fixed[0], T), _mend, fixed, unshifted)
     if problem.unrolled:
-        return face.complete(
-            escape - solve_definite(H + jnp.diag(shift), T, g, jnp.bool(True))
-        ), saddle
+        step = solve_definite(H + jnp.diag(shift), T, g, jnp.bool(True))
+        return face.complete(escape - step), saddle
     return face.complete(escape - dot(T, dot(g, T))), saddle
 
 

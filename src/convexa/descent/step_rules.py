@@ -89,9 +89,8 @@ def _stable_step(problem: Problem, state: State, direction: jax.Array) -> jax.Ar
         return jnp.where((stiffest > 0) & (stiffest < jnp.inf), power_of_two(1 / stiffest), step)
 
     x = state.at.x
-    settled = largest(_end(problem, state.at, direction, state.step) - x) <= epsilon(
-        x
-    ) ** 0.5 * largest(x)
+    moved = largest(_end(problem, state.at, direction, state.step) - x)
+    settled = moved <= epsilon(x) ** 0.5 * largest(x)
     return where_needed(settled, shorten, (problem, x, state.step), state.step, together=True)
 
 

@@ -16,7 +16,7 @@ from convexa.core.dense import epsilon, unit_of
 from convexa.core.implicit import finite_part
 from convexa.core.inputs import NO_BUDGET, Array
 from convexa.core.loop import Log, Recording, Snapshot, final_status, iterate
-from convexa.core.solution import Solution, with_dtype
+from convexa.core.solution import Solution, starting_point, with_dtype
 from convexa.core.status import RUNNING, Status, first_status, has_answer
 from convexa.programs import engines
 from convexa.programs.data import Data
@@ -57,11 +57,7 @@ def enclosing_ball(
         raise ValueError(f"points is empty: it has shape {points.shape}")
     dimension = points.shape[1]
     inputs.refuse_past_dense_limit("this ball", (3 * dimension, dimension))
-    if init is not None:
-        init = inputs.cast(
-            inputs.as_array("init", init.x if isinstance(init, Solution) else init), points.dtype
-        )
-        inputs.require_shape("init", init, (dimension,), "like a point")
+    init = starting_point(init, (dimension,), points.dtype, "like a point")
     recording = Recording.of("enclosing_ball", history, iterates, progress, result)
     return _solve(
         points, init, inputs.tolerance(tol, points.dtype), inputs.budget(max_iter), recording
@@ -94,13 +90,9 @@ def _farthest(points: jax.Array, centre: jax.Array, count: int) -> tuple[jax.Arr
     """The farthest point of each of `count` stretches, and the greatest squared distance."""
     distances = jnp.sum((points - centre[None, :]) ** 2, axis=1)
     length = -(-len(points) // count)
-    stretches = jnp.pad(distances, (0, length * count - len(points)), constant_values=-1).reshape(
-        count, -1
-    )
-    found = jnp.argmax(stretches, axis=1).astype(jnp.int32) + length * jnp.arange(
-        count, dtype=jnp.int32
-    )
-    found = jnp.minimum(found, len(points) - 1)
+    padded = jnp.pad(distances, (0, length * count - len(points)), constant_values=-1)
+    within = jnp.argmax(padded.reshape(count, -1), axis=1).astype(jnp.int32)
+    found = jnp.minimum(within + length * jnp.arange(count, dtype=jnp.int32), len(points) - 1)
     return found, jnp.max(distances[found])
 
 

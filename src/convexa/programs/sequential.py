@@ -62,9 +62,8 @@ def _residual(model: Data, point: Point) -> jax.Array:
     scaling = equilibrate(problem, forget_units=jnp.bool(True))
     verdict = judge(scaling.apply(problem), scaling.to_scaled(point), Units())
     # The judge may round x to zero or to a bound, where the model need not hold.
-    rounded = largest(verdict.point.x * scaling.column - point.x) > epsilon(
-        point.x
-    ) ** 0.5 * largest(point.x)
+    shift = largest(verdict.point.x * scaling.column - point.x)
+    rounded = shift > epsilon(point.x) ** 0.5 * largest(point.x)
     return jnp.where(rounded, jnp.inf, verdict.residual)
 
 
@@ -90,9 +89,8 @@ def _search(
         shorter = jnp.where(jnp.all(end == x), 0, t * jnp.where(~finite & (t == 1), 0.9, 0.4))
         return jnp.where(done, t, shorter), done | (shorter == 0)
 
-    return while_loop(lambda carry: ~carry[1], shorten, (jnp.ones_like(value), largest(move) == 0))[
-        0
-    ]
+    whole = (jnp.ones_like(value), largest(move) == 0)
+    return while_loop(lambda carry: ~carry[1], shorten, whole)[0]
 
 
 def _advance(program: Program, tol: jax.Array, state: _State) -> _State:

@@ -26,9 +26,8 @@ def has_room(lb: Any, ub: Any) -> jax.Array:
 def bounds_for(x: Any, lb: Any, ub: Any) -> tuple[Any, Any]:
     """Both bounds with the structure of x. `None` is no bound."""
     infinity = jnp.array(jnp.inf, jnp.result_type(*jax.tree.leaves(x)))
-    return spread("lb", -infinity if lb is None else lb, x), spread(
-        "ub", infinity if ub is None else ub, x
-    )
+    lb, ub = -infinity if lb is None else lb, infinity if ub is None else ub
+    return spread("lb", lb, x), spread("ub", ub, x)
 
 
 @formula(trees=True)

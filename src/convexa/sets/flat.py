@@ -92,9 +92,8 @@ def _affine_of_operator(x: Array, A: Operator, b: Array) -> jax.Array:
     m, n = A.known_shape("this projection")
     x, dtype = A.promote("x", inputs.as_array("x", x))
     inputs.require_shape("x", x, (n,), "one entry per column of A")
-    return _meet_rows(x, A, _per_row(inputs.cast(inputs.as_array("b", b), x.dtype), m)).astype(
-        dtype
-    )
+    b = _per_row(inputs.cast(inputs.as_array("b", b), x.dtype), m)
+    return _meet_rows(x, A, b).astype(dtype)
 
 
 def _per_row(b: jax.Array, rows: int) -> jax.Array:

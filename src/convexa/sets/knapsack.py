@@ -36,12 +36,12 @@ def box_hyperplane(x: Any, a: Any, b: Array, lb: Any = None, ub: Any = None) -> 
     """
     one_number(b=b)
     flat, restore = flatten(x)
-    a, lb, ub = (
-        ravel_pytree(jax.tree.map(lambda part, like: jnp.broadcast_to(part, like.shape), tree, x))[
-            0
-        ]
-        for tree in (spread("a", a, x), *bounds_for(x, lb, ub))
-    )
+
+    def per_entry(tree: Any) -> jax.Array:
+        whole = jax.tree.map(lambda part, like: jnp.broadcast_to(part, like.shape), tree, x)
+        return ravel_pytree(whole)[0]
+
+    a, lb, ub = map(per_entry, (spread("a", a, x), *bounds_for(x, lb, ub)))
     unit = unit_of(a)
     data = (flat, a / unit, b / unit, lb, ub)
     x, a, b, lb, ub = lax.stop_gradient(data)

@@ -83,9 +83,8 @@ def invert_bordered(_: Any, __: Any, basis: Basis) -> Any:
             (rest * f[pivot] + n * g) * per_determinant,
             (f - normal * multiplier) * others,
         )
-        return dot(V, jnp.where(tight, held, f * reciprocal(curvatures, 0))), jnp.where(
-            tight, multiplier, rhs[1]
-        )
+        move = jnp.where(tight, held, f * reciprocal(curvatures, 0))
+        return dot(V, move), jnp.where(tight, multiplier, rhs[1])
 
     return solve
 

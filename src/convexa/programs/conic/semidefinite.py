@@ -173,9 +173,8 @@ def _start(init: Any, blocks: _Blocks, m: int, dtype: Any) -> tuple[Any, Any] | 
     ]
     if tuple(part.shape for part in parts) != blocks.shapes:
         raise ValueError(f"init must have C's shapes, {blocks.shapes}")
-    return inputs.cast(y, dtype) if getattr(y, "shape", None) == (m,) else np.zeros(
-        m, dtype
-    ), blocks.flatten(parts)
+    y = y if getattr(y, "shape", None) == (m,) else np.zeros(m)
+    return inputs.cast(y, dtype), blocks.flatten(parts)
 
 
 @devices.solver("recording", "blocks")
