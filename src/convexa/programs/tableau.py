@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from convexa.core.batching import put, take
+from convexa.core.batching import put, take, where_needed
 from convexa.core.dense import ROW_GROUP, combine_rows, diagonal, dot, reciprocal
 from convexa.programs.problem import Rows
 
@@ -51,9 +51,13 @@ def stiffened(P: jax.Array, A: jax.Array) -> tuple[jax.Array, jax.Array]:
     """
     if not len(A):
         return P, A
-    curvature = diagonal(P)
-    weights = reciprocal(dot(A * A, reciprocal(curvature, 0)), 0)
-    RA = jnp.where(jnp.min(curvature) == 0, weights, 0)[:, None] * A
+    flat = jnp.min(diagonal(P)) == 0
+    return where_needed(flat, _stiffen, (P, A), (P, jnp.zeros_like(A)), together=True)
+
+
+def _stiffen(matrices: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    P, A = matrices
+    RA = reciprocal(dot(A * A, reciprocal(diagonal(P), 0)), 0)[:, None] * A
     return P + dot(A.T, RA), RA
 
 
